@@ -41,7 +41,7 @@ publish() {
     status=$?
     set -e
     if ((status != 0)); then
-        tail -n 40 "$log" >&2
+        tail -n 30 "$log" | cut -c1-300 >&2
         die "could not build $what: the whole log is $log"
     fi
     touch "$staging"
@@ -70,4 +70,13 @@ hold() {
     local fd
     exec {fd}<"$1"
     flock --shared "$fd"
+    holds+=("$fd")
+}
+
+# close_holds: for a subshell that must not pass them on.
+close_holds() {
+    local fd
+    for fd in "${holds[@]}"; do
+        exec {fd}<&-
+    done
 }

@@ -21,10 +21,10 @@ write_wrappers() {
     done
 }
 
-# with_tools_libc ROOT PROGRAM ARG...: runs a program that is linked against ROOT's libraries.
-with_tools_libc() {
+# run_tool ROOT PATH ARG...: runs ROOT's program on this machine's files.
+run_tool() {
     local lib=$1/usr/lib/x86_64-linux-gnu
-    "$lib/ld-linux-x86-64.so.2" --library-path "$lib" "${@:2}"
+    "$lib/ld-linux-x86-64.so.2" --library-path "$lib" "$1$2" "${@:3}"
 }
 
 # in_tools_root NAME=DIR... -- CMD...: runs CMD in the read-only tools root, with no network, a
@@ -40,4 +40,18 @@ in_tools_root() {
 package_versions() {
     local IFS='|'
     grep -E "^($*)(:amd64)?\s" "$(tools_root)/versions"
+}
+
+# copy_programs ROOT DEST PATH...: copies ROOT's programs, and the libraries that they link, to the
+# same paths in DEST.
+copy_programs() {
+    local root=$1 dest=$2 path libraries
+    shift 2
+    libraries=$(chroot "$root" ldd "$@" | grep -oP '/\S+(?= \(0x)' | sort -u)
+    mkdir -p "$dest"/usr/{lib,lib64}
+    ln -sfn usr/lib "$dest/lib"
+    ln -sfn usr/lib64 "$dest/lib64"
+    for path in "$@" $libraries; do
+        install -D "$root$(chroot "$root" realpath "$path")" "$dest$path"
+    done
 }
