@@ -1,0 +1,30 @@
+//! The sealed manifest, the block format and device-mapper tables.
+//!
+//! Nothing here does I/O. `docs/images.md` specifies the formats.
+#![forbid(unsafe_code)]
+
+pub mod block;
+mod config;
+mod geometry;
+mod layer;
+mod manifest;
+mod owner;
+mod table;
+mod writable;
+
+pub use config::ImageConfig;
+pub use geometry::{BLOCK, Geometry, Level, MAX_BLOCKS};
+pub use layer::{Kind, Layer};
+pub use manifest::{Contents, MAX_LAYERS, MAX_MANIFEST_BYTES, Manifest};
+pub use owner::OwnerSecret;
+pub use table::Table;
+pub use writable::{WRITABLE_SIZES_MIB, writable_disk_bytes, writable_tables, writable_tag_bytes};
+
+/// Where the signed manifest lies, relative to a sealed image's root on the host.
+pub const MANIFEST_PATH: &str = ".tcx/manifest";
+
+/// The directory of the layers' disk files, relative to the same root.
+pub const LAYERS_PATH: &str = ".tcx/layers";
+
+/// The command of a sealed image's outer configuration. No such file exists.
+pub const PLACEHOLDER_COMMAND: &str = "/.tcx/sealed";
