@@ -1,0 +1,47 @@
+# shellcheck shell=bash
+# Builds what is stale, and tells the later stages where it is.
+
+build_parts() {
+    RIG_TOOLS=$(tools_root)
+    RIG_IMAGES=$(rig_images)
+    RIG_TARGET=$(realpath -m "${CARGO_TARGET_DIR:-$TCX_CHECKOUT/target}")
+    export RIG_TOOLS RIG_IMAGES RIG_TARGET
+
+    local backend
+    backend=$(vsock_backend)
+    add_program "$backend/vhost-device-vsock"
+    [[ ${TCX_RIG_NO_TCX:-} == 1 ]] || build_tcx
+}
+
+build_tcx() {
+    local built=$RIG_TARGET/x86_64-unknown-linux-gnu/debug name debug=()
+    if [[ ${TCX_RIG_NO_BUILD:-} != 1 ]]; then
+        as_invoker env --chdir="$TCX_CHECKOUT" CARGO_TARGET_DIR="$RIG_TARGET" \
+            cargo build --workspace --bins
+    fi
+    for name in tcx tcx-deploy tcx-host containerd-shim-tcx-v2 tcx-agent-sim tcx-root-vm-sim; do
+        [[ -x $built/$name ]] || die "$built/$name is missing: run cargo build --workspace --bins"
+        [[ $name == *-sim ]] || add_program "$built/$name"
+    done
+
+    [[ ${TCX_DEBUG_GUEST:-} != 1 ]] || debug=(--debug)
+    TCX_GUESTS=$("$TCX_CHECKOUT/guest-image/build" "${debug[@]}" \
+        --agent "$built/tcx-agent-sim" --root-vm "$built/tcx-root-vm-sim")
+    export TCX_GUESTS
+    hold "$TCX_GUESTS"
+}
+
+# The rig keeps its own link or copy, so a build that runs meanwhile does not change it.
+add_program() { ln "$1" "$RIG/bin/" 2>/dev/null || cp "$1" "$RIG/bin/"; }
+
+rig_images() {
+    local key
+    key=$(content_key "$TCX_CHECKOUT"/tests/rig.d/{make-images,nginx.conf,registry.yml} \
+        "$TCX_CHECKOUT/scripts/lib/tools-run.sh" "$RIG_TOOLS/versions")
+    cached rig-images "$key" "the busybox and nginx images" build_rig_images
+}
+
+build_rig_images() {
+    copy_programs "$RIG_TOOLS" "$1/nginx" /usr/sbin/nginx
+    in_tools_root in="$TCX_CHECKOUT/tests/rig.d" out="$1" -- /mnt/in/make-images
+}
