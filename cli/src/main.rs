@@ -1,0 +1,2 @@
+//! The tcx command.
+fn main() {}

@@ -1,0 +1,1 @@
+//! What an owner does, for the shim and the CLI.

@@ -1,0 +1,1 @@
+//! PID 1 start-up and the evidence source of a guest.

@@ -1,0 +1,40 @@
+//! The fields of an X.509 certificate that tcx reads.
+
+use x509_parser::{oid_registry::OID_SIG_ED25519, prelude::*};
+
+use crate::{Digest, PublicKey, Result, Subject, Time, Validity, encoding::fixed, refusal, require};
+
+pub(crate) struct Certificate<'a>(X509Certificate<'a>);
+
+impl<'a> Certificate<'a> {
+    pub fn parse(der: &'a [u8]) -> Result<Self> {
+        match X509Certificate::from_der(der) {
+            Ok(([], parsed)) => Ok(Self(parsed)),
+            _ => Err(refusal!(BadCertificate, "a certificate is not valid DER")),
+        }
+    }
+
+    pub fn key(&self) -> Result<PublicKey> {
+        let info = self.0.public_key();
+        require!(info.algorithm.algorithm == OID_SIG_ED25519, BadCertificate, "a certificate's key is not Ed25519");
+        fixed(&info.subject_public_key.data, "a certificate's key").map(PublicKey)
+    }
+
+    /// The domain and the subject.
+    pub fn identity(&self) -> Result<(Digest, Subject)> {
+        let names = self.0.subject_alternative_name().ok().flatten();
+        match names.as_ref().map(|names| &names.value.general_names[..]) {
+            Some([GeneralName::URI(uri)]) => Subject::parse(uri),
+            _ => Err(refusal!(BadCertificate, "a certificate does not name exactly one tcx identity")),
+        }
+    }
+
+    pub fn validity(&self) -> Validity {
+        let time = |at: ASN1Time| Time(at.timestamp().try_into().unwrap_or(0));
+        Validity { from: time(self.0.validity().not_before), until: time(self.0.validity().not_after) }
+    }
+
+    pub fn is_signed_by(&self, issuer: &Certificate<'_>) -> bool {
+        issuer.0.is_ca() && self.0.verify_signature(Some(issuer.0.public_key())).is_ok()
+    }
+}

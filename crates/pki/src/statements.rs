@@ -1,0 +1,100 @@
+//! What the Deploy Service signs.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Digest, Document, Domain, GuestKey, Name, Peer, Result, Role, Time, require};
+
+/// The Deploy Service's clock, in answer to one question.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct SignedTime {
+    pub version: u32,
+    #[serde(with = "hex")]
+    pub nonce: [u8; 32],
+    pub unix_millis: u64,
+}
+
+impl Document for SignedTime {
+    const KIND: &'static str = "time";
+    const SIGNER: Role = Role::Service;
+}
+
+impl SignedTime {
+    /// Verifies the answer to the question `nonce`.
+    pub fn open(domain: &Domain, bytes: &[u8], nonce: &[u8; 32]) -> Result<Self> {
+        let signed = domain.open_undated::<Self>(bytes)?;
+        require!(signed.nonce == *nonce, ReplayedEvidence, "the signed time answers another question: it was replayed");
+        signed.signer.valid_at(Time(signed.unix_millis / 1000))?;
+        Ok(signed.document)
+    }
+}
+
+/// The Root VMs that are valid. A later list has a number that is no smaller.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct RootVmList {
+    pub version: u32,
+    pub number: u64,
+    pub expires: Time,
+    /// The ids of their keys.
+    pub keys: Vec<Digest>,
+}
+
+impl Document for RootVmList {
+    const KIND: &'static str = "list of Root VMs";
+    const SIGNER: Role = Role::Service;
+}
+
+impl RootVmList {
+    pub fn vouch_for(&self, root_vm: &Peer, now: Time) -> Result<()> {
+        require!(now <= self.expires, InvalidRootVm, "the list of valid Root VMs expired at {}; fetch a new one", self.expires);
+        require!(
+            self.keys.contains(&root_vm.key.id()),
+            InvalidRootVm,
+            "the Root VM of host {} is not on the list of valid ones: it expired, or the host was revoked",
+            root_vm.subject.name
+        );
+        Ok(())
+    }
+}
+
+/// Who drives a VM, and whether its host can read it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Mode {
+    /// The host, within a grant that the Deploy Service keeps.
+    Granted,
+    /// The owner, from another machine.
+    Remote,
+    /// The host, as its own owner: nothing is hidden from it.
+    Local,
+}
+
+impl fmt::Display for Mode {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+/// The record that a VM was bound, which happens once in its life.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Receipt {
+    pub version: u32,
+    pub vm: GuestKey,
+    #[serde(with = "hex")]
+    pub nonce: [u8; 32],
+    pub owner: Name,
+    pub grant: Digest,
+    /// The images that the grant names.
+    pub images: Vec<Digest>,
+    pub mode: Mode,
+    pub host: Name,
+    pub time: Time,
+    /// The digest of the encrypted image keys that go with this receipt.
+    pub keys: Digest,
+}
+
+impl Document for Receipt {
+    const KIND: &'static str = "receipt";
+    const SIGNER: Role = Role::Service;
+}

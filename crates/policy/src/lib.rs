@@ -1,0 +1,1 @@
+//! Grants, the allow-or-refuse decision and the OCI spec builder.

@@ -1,0 +1,29 @@
+//! vsock ports.
+
+/// The agent's API in the clear, for the host.
+pub const AGENT_HOST: u32 = 1;
+/// The agent's API over mutual TLS, for owners.
+pub const AGENT_OWNER: u32 = 2;
+/// The Root VM's API over TLS, for container VMs.
+pub const ROOT_VM: u32 = 3;
+
+/// What a guest can dial on its host.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum HostPort {
+    /// The `GuestHost` service.
+    Service = 0,
+    /// A plain relay to the next link of the chain: from a container VM to the Root VM's
+    /// [`ROOT_VM`] port, and from the Root VM to the Deploy Service.
+    Upstream = 1,
+    /// The simulated security processor. The guest writes 64 bytes of report data, and reads
+    /// a big-endian u32 and then an encoded `Evidence` of that length.
+    Simulator = 2,
+}
+
+impl HostPort {
+    /// The port for the guest with this CID. Under the kernel's vhost-vsock all guests share
+    /// the host's ports, so each has its own, which a process of its own can hold.
+    pub fn number(self, cid: u32) -> u32 {
+        (cid & 0x00ff_ffff) << 4 | 0x4000_0000 | self as u32
+    }
+}

@@ -1,0 +1,261 @@
+//! Byte streams that outlive their connections.
+//!
+//! An [`Endpoint`] joins a local reader, a local writer or both to its peer. It keeps what it
+//! has sent until the peer acknowledges having passed it on, which is also the flow control: at
+//! most [`WINDOW`] bytes are on their way. On each new connection, both sides say where to resume.
+
+use std::{collections::VecDeque, sync::Arc};
+
+use bytes::{Buf, Bytes, BytesMut};
+use futures_util::{Stream, StreamExt};
+use tcx_pki::{Result, refusal, require};
+use tcx_proto::agent::{Data, Frame, frame::Kind};
+use tokio::{
+    io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt},
+    sync::{mpsc, watch},
+    task::JoinSet,
+};
+
+pub const WINDOW: u64 = 512 * 1024;
+const CHUNK: usize = 64 * 1024;
+
+/// One end of a stream. Its reader and writer are dropped with its last clone.
+#[derive(Clone)]
+pub struct Endpoint {
+    state: watch::Sender<State>,
+    _pumps: Arc<JoinSet<()>>,
+}
+
+/// Positions count bytes, and the end of the data as one more.
+#[derive(Default)]
+struct State {
+    /// Read locally and not yet acknowledged: the bytes from `acknowledged` to `read`.
+    unacknowledged: VecDeque<Bytes>,
+    acknowledged: u64,
+    read: u64,
+    read_ended: bool,
+
+    /// Received and not yet written locally: the bytes up to `received`.
+    undelivered: VecDeque<Bytes>,
+    delivered: u64,
+    received: u64,
+    receive_ended: bool,
+
+    /// Counts connections. A newer one ends the older.
+    connection: u64,
+}
+
+impl Endpoint {
+    /// Sends what `reader` gives, and takes nothing.
+    pub fn source(reader: impl AsyncRead + Send + Unpin + 'static) -> Self {
+        Self::new(reader, tokio::io::sink())
+    }
+
+    /// Writes what arrives to `writer`, then shuts it down and drops it. It sends nothing.
+    pub fn sink(writer: impl AsyncWrite + Send + Unpin + 'static) -> Self {
+        Self::new(tokio::io::empty(), writer)
+    }
+
+    /// A read error ends the data. After a write error the rest is discarded, as nobody reads it.
+    pub fn new(reader: impl AsyncRead + Send + Unpin + 'static, writer: impl AsyncWrite + Send + Unpin + 'static) -> Self {
+        let state = watch::Sender::new(State::default());
+        let mut pumps = JoinSet::new();
+        pumps.spawn(read_locally(reader, state.clone()));
+        pumps.spawn(write_locally(writer, state.clone()));
+        Self { state, _pumps: Arc::new(pumps) }
+    }
+
+    /// Waits until both sides have ended, and each has passed on all of the other's data.
+    pub async fn finished(&self) {
+        when(&self.state, |state| state.is_finished().then_some(())).await;
+    }
+
+    /// Waits for the local reader's end, and gives its offset.
+    pub async fn length(&self) -> u64 {
+        when(&self.state, |state| state.read_ended.then_some(state.read)).await
+    }
+
+    /// How many bytes have been written locally.
+    pub fn delivered(&self) -> u64 {
+        let state = self.state.borrow();
+        state.delivered.min(state.received)
+    }
+
+    /// Runs the stream over one connection. `Ok` means that it is finished; after
+    /// `Unavailable`, run it again over another.
+    pub async fn run(&self, incoming: impl Stream<Item = Frame> + Unpin, outgoing: mpsc::Sender<Frame>) -> Result<()> {
+        let (mut connection, mut received) = (0, 0);
+        self.state.send_modify(|state| {
+            state.connection += 1;
+            (connection, received) = (state.connection, state.received);
+        });
+        let send = async |kind| outgoing.send(Frame { kind: Some(kind) }).await.map_err(|_| broken());
+        let mut incoming = incoming.map(|frame| frame.kind);
+        let exchange = async {
+            send(Kind::Resume(received)).await?;
+            let Kind::Resume(from) = incoming.next().await.flatten().ok_or_else(broken)? else {
+                return Err(refusal!(Malformed, "the stream did not begin with its offset"));
+            };
+            let mut cursor = Cursor::at(from, &self.state.borrow())?;
+            let sending = async {
+                while let Some(kind) = when(&self.state, |state| cursor.next(state)).await {
+                    send(kind).await?;
+                }
+                Ok(())
+            };
+            let receiving = async {
+                while let Some(kind) = incoming.next().await {
+                    let mut result = Ok(());
+                    self.state.send_modify(|state| result = state.receive(kind));
+                    result?;
+                }
+                // The peer hangs up once it has all that it needs, which may be before we have said so.
+                if self.state.borrow().is_finished() { Ok(()) } else { Err(broken()) }
+            };
+            tokio::select! { result = sending => result, result = receiving => result }
+        };
+        tokio::select! {
+            biased;
+            () = when(&self.state, |state| (state.connection != connection).then_some(())) => Err(broken()),
+            result = exchange => result,
+        }
+    }
+}
+
+impl State {
+    fn is_finished(&self) -> bool {
+        self.acknowledged > self.read && self.delivered > self.received
+    }
+
+    fn receive(&mut self, kind: Option<Kind>) -> Result<()> {
+        match kind {
+            Some(Kind::Data(Data { offset, data })) => {
+                require!(offset == self.received && !self.receive_ended && !data.is_empty(), Malformed, "the stream's data is out of order");
+                let received = offset + data.len() as u64;
+                require!(received - self.delivered <= WINDOW, Malformed, "the stream's peer sent more than the window allows");
+                self.received = received;
+                // A copy, so that a few bytes cannot keep a large receive buffer alive.
+                self.undelivered.push_back(if data.len() < CHUNK / 4 { Bytes::copy_from_slice(&data) } else { data });
+            }
+            Some(Kind::End(offset)) => {
+                require!(offset == self.received, Malformed, "the stream ended at the wrong offset");
+                self.receive_ended = true;
+            }
+            Some(Kind::Ack(position)) => {
+                require!(position <= self.read + u64::from(self.read_ended), Malformed, "the stream's peer acknowledged what was never sent");
+                let mut surplus = position.saturating_sub(self.acknowledged) as usize;
+                self.acknowledged = self.acknowledged.max(position);
+                while let Some(front) = self.unacknowledged.front_mut().filter(|_| surplus > 0) {
+                    let step = surplus.min(front.len());
+                    front.advance(step);
+                    surplus -= step;
+                    if front.is_empty() {
+                        self.unacknowledged.pop_front();
+                    }
+                }
+            }
+            _ => return Err(refusal!(Malformed, "the stream has a frame that is out of place")),
+        }
+        Ok(())
+    }
+
+    /// Up to a chunk of the unacknowledged bytes from `offset` on.
+    fn data_from(&self, offset: u64) -> Bytes {
+        let mut skip = offset.saturating_sub(self.acknowledged) as usize;
+        let mut data = BytesMut::new();
+        for chunk in &self.unacknowledged {
+            let rest = chunk.slice(skip.min(chunk.len())..);
+            skip -= chunk.len() - rest.len();
+            if data.is_empty() && rest.len() >= CHUNK / 2 {
+                return rest;
+            }
+            data.extend_from_slice(&rest);
+            if data.len() >= CHUNK {
+                break;
+            }
+        }
+        data.freeze()
+    }
+}
+
+/// What one connection has been told.
+struct Cursor {
+    sent: u64,
+    end_sent: bool,
+    ack_sent: u64,
+}
+
+impl Cursor {
+    fn at(from: u64, state: &State) -> Result<Self> {
+        require!(
+            (state.acknowledged.min(state.read)..=state.read).contains(&from),
+            OutOfOrder,
+            "the stream cannot resume at offset {from}: it holds {} to {}",
+            state.acknowledged.min(state.read),
+            state.read
+        );
+        Ok(Self { sent: from, end_sent: false, ack_sent: 0 })
+    }
+
+    /// `None` to wait, and `Some(None)` when there will be nothing more to send.
+    fn next(&mut self, state: &State) -> Option<Option<Kind>> {
+        self.sent = self.sent.max(state.acknowledged.min(state.read));
+        if state.delivered > self.ack_sent {
+            self.ack_sent = state.delivered;
+            Some(Some(Kind::Ack(state.delivered)))
+        } else if self.sent < state.read {
+            let data = Data { offset: self.sent, data: state.data_from(self.sent) };
+            self.sent += data.data.len() as u64;
+            Some(Some(Kind::Data(data)))
+        } else if state.read_ended && !self.end_sent {
+            self.end_sent = true;
+            Some(Some(Kind::End(state.read)))
+        } else {
+            state.is_finished().then_some(None)
+        }
+    }
+}
+
+async fn read_locally(mut reader: impl AsyncRead + Unpin, state: watch::Sender<State>) {
+    let mut buffer = BytesMut::new();
+    loop {
+        when(&state, |state| (state.read - state.acknowledged + CHUNK as u64 <= WINDOW).then_some(())).await;
+        buffer.reserve(CHUNK / 2);
+        let Ok(length @ 1..) = (&mut reader).take(CHUNK as u64).read_buf(&mut buffer).await else { break };
+        state.send_modify(|state| {
+            state.read += length as u64;
+            state.unacknowledged.push_back(buffer.split().freeze());
+        });
+    }
+    state.send_modify(|state| state.read_ended = true);
+}
+
+async fn write_locally(mut writer: impl AsyncWrite + Unpin, state: watch::Sender<State>) {
+    let mut open = true;
+    while let Some(data) = when(&state, |state| state.undelivered.front().cloned().map(Some).or(state.receive_ended.then_some(None))).await {
+        open = open && writer.write_all(&data).await.is_ok() && writer.flush().await.is_ok();
+        state.send_modify(|state| {
+            state.undelivered.pop_front();
+            state.delivered += data.len() as u64;
+        });
+    }
+    let _ = writer.shutdown().await;
+    drop(writer);
+    state.send_modify(|state| state.delivered += 1);
+}
+
+/// Waits until `test` finds something in the state.
+async fn when<T>(state: &watch::Sender<State>, mut test: impl FnMut(&State) -> Option<T>) -> T {
+    let mut changes = state.subscribe();
+    loop {
+        if let Some(found) = test(&changes.borrow_and_update()) {
+            return found;
+        }
+        // `state` is the sender, so the channel is open.
+        let _ = changes.changed().await;
+    }
+}
+
+fn broken() -> tcx_pki::Refusal {
+    refusal!(Unavailable, "the stream's connection broke")
+}

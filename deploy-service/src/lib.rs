@@ -1,0 +1,1 @@
+//! The Deploy Service: a domain's CA and lasting state.

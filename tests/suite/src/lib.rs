@@ -1,0 +1,1 @@
+//! Tests that span the parts of tcx.
