@@ -1,0 +1,94 @@
+//! The four places where an image can be. Everything here blocks, and those that use the
+//! network must be opened on a blocking thread of a tokio runtime.
+
+mod archive;
+mod credentials;
+mod daemon;
+mod http;
+mod layout;
+mod registry;
+mod staged;
+
+use std::{collections::HashSet, path::PathBuf};
+
+use anyhow::{Result, ensure};
+use daemon::Daemon;
+use oci_client::RegistryOperation;
+use registry::Registry;
+pub use staged::Staged;
+
+use crate::{
+    Location,
+    location::repository_and_tag,
+    oci::BlobId,
+    outer::{self, Outer},
+    progress::Meter,
+    region::Region,
+    source::Image,
+};
+
+/// The tag that Docker assumes.
+const DEFAULT_TAG: &str = "latest";
+
+pub fn read(location: &Location) -> Result<Image> {
+    match location {
+        Location::Registry(reference) => Registry::connect(reference, RegistryOperation::Pull)?.read(),
+        Location::Daemon(name) => archive::read(Daemon::connect()?.save(name)?, None),
+        Location::Layout { path, tag } => layout::read(path, tag.as_deref()),
+        Location::Archive { path, name } => archive::read(Region::open(path)?, name.as_deref()),
+    }
+}
+
+/// `None` if the image is not sealed.
+pub fn signed_manifest(location: &Location) -> Result<Option<Vec<u8>>> {
+    match location {
+        Location::Daemon(name) => Daemon::connect()?.signed_manifest(name),
+        _ => outer::signed_manifest(&read(location)?),
+    }
+}
+
+/// A place that looks able to take an image.
+pub enum Destination {
+    Registry(Box<Registry>),
+    Daemon(Daemon, String),
+    Layout(PathBuf, String),
+    Archive(PathBuf, Option<String>),
+}
+
+impl Destination {
+    /// Finds the mistakes that can be found before the long work, and changes nothing.
+    pub fn open(location: &Location) -> Result<Self> {
+        let tagged =
+            |name: &str| repository_and_tag(name).map(|(repository, tag)| format!("{repository}:{tag}"));
+        Ok(match location {
+            Location::Registry(reference) => {
+                tagged(&reference.whole())?;
+                Self::Registry(Box::new(Registry::connect(reference, RegistryOperation::Push)?))
+            }
+            Location::Daemon(name) => Self::Daemon(Daemon::connect()?, tagged(name)?),
+            Location::Layout { path, tag } => {
+                layout::check_writable(path)?;
+                Self::Layout(path.clone(), tag.as_deref().unwrap_or(DEFAULT_TAG).into())
+            }
+            Location::Archive { path, name } => {
+                let replaceable = path.symlink_metadata().ok().is_none_or(|existing| existing.is_file());
+                ensure!(replaceable, "{} is not a regular file; choose another name", path.display());
+                drop(Staged::new(path)?);
+                Self::Archive(path.clone(), name.as_deref().map(tagged).transpose()?)
+            }
+        })
+    }
+
+    /// Stores the image, naming it last. Returns the blobs that were there already.
+    pub fn write(&self, image: &Outer, meter: &Meter) -> Result<HashSet<BlobId>> {
+        match self {
+            Self::Registry(registry) => registry.write(image, meter),
+            Self::Daemon(daemon, name) => daemon.load(image, name, meter),
+            Self::Layout(path, tag) => layout::write(path, tag, image, meter),
+            Self::Archive(path, name) => {
+                Staged::write(path, meter.reader(archive::build(image, name.as_deref(), 0)?))
+                    .map(|()| HashSet::new())
+            }
+        }
+    }
+}

@@ -1,0 +1,8 @@
+//! Sealing and converting, with the real `mkfs.erofs`. The Docker daemon is left to `tests/vm/seal.sh`.
+#![cfg(test)]
+
+mod convert;
+mod errors;
+mod fixture;
+mod registry;
+mod stores;

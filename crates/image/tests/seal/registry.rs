@@ -1,0 +1,137 @@
+//! Registries, against a small one on loopback that records its requests.
+
+use std::{
+    collections::HashMap,
+    io::{BufRead, BufReader, Read, Write},
+    net::{SocketAddr, TcpListener, TcpStream},
+    sync::{Arc, Mutex},
+};
+
+use serde_json::json;
+
+use crate::fixture::*;
+
+pub struct MockRegistry {
+    address: SocketAddr,
+    state: Arc<Mutex<State>>,
+}
+
+#[derive(Default)]
+struct State {
+    /// Blobs and manifests, by digest or tag.
+    objects: HashMap<String, Vec<u8>>,
+    requests: Vec<String>,
+    locked: bool,
+}
+
+impl MockRegistry {
+    pub fn start() -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let registry = Self { address: listener.local_addr().unwrap(), state: Arc::default() };
+        let state = registry.state.clone();
+        std::thread::spawn(move || listener.incoming().for_each(|stream| serve(&stream.unwrap(), &state)));
+        registry
+    }
+
+    pub fn name(&self, tag: &str) -> String {
+        format!("{}/app:{tag}", self.address)
+    }
+
+    pub fn stored(&self) -> usize {
+        self.state.lock().unwrap().objects.len()
+    }
+
+    /// Serves the layers as a multi-platform image.
+    fn publish(&self, bench: &Bench, tag: &str, layers: &[Vec<u8>]) {
+        let layout = bench.layout(tag, &[], gzip);
+        let mut entry = layout.image(&config(layers), layers, gzip);
+        entry["platform"] = json!({ "os": "linux", "architecture": "amd64" });
+        let objects = &mut self.state.lock().unwrap().objects;
+        objects.extend(layout.blobs().into_iter().map(|blob| (id(&blob), blob)));
+        objects.insert(tag.into(), json!({ "manifests": [entry] }).to_string().into());
+    }
+
+    /// Counts the requests that begin so, and forgets them all.
+    fn take_requests(&self, start: &str) -> usize {
+        self.state.lock().unwrap().requests.drain(..).filter(|request| request.starts_with(start)).count()
+    }
+}
+
+fn serve(mut stream: &TcpStream, state: &Mutex<State>) {
+    let mut reader = BufReader::new(stream);
+    let head: Vec<String> =
+        reader.by_ref().lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
+    let Some(request) = head.first() else { return };
+    let length =
+        head.iter().find_map(|line| line.to_lowercase().strip_prefix("content-length: ")?.parse().ok());
+    let mut body = vec![0; length.unwrap_or(0)];
+    reader.read_exact(&mut body).unwrap();
+
+    let [method, path, _] = request.split(' ').collect::<Vec<_>>()[..] else { panic!("{request}") };
+    let name = path.rsplit(['/', '=']).next().unwrap().replace("%3A", ":");
+    let mut state = state.lock().unwrap();
+    state.requests.push(request.clone());
+    let (status, body) = match (method, state.objects.get(&name)) {
+        _ if state.locked => (401, Vec::new()),
+        ("GET", _) if path == "/v2/" => (200, Vec::new()),
+        ("GET", Some(object)) => (200, object.clone()),
+        ("HEAD", Some(_)) => (200, Vec::new()),
+        ("POST", _) => (202, Vec::new()),
+        ("PUT", _) if name.starts_with("sha256:") && name != id(&body) => (400, Vec::new()),
+        ("PUT", _) => {
+            state.objects.insert(name, body);
+            (201, Vec::new())
+        }
+        _ => (404, Vec::new()),
+    };
+    let head = format!(
+        "HTTP/1.1 {status} X\r\nContent-Length: {}\r\nLocation: /v2/app/blobs/uploads/1\r\nConnection: close\r\n\r\n",
+        body.len()
+    );
+    // A client that has failed hangs up early.
+    let _ = stream.write_all(&[head.as_bytes(), &body].concat());
+}
+
+#[tokio::test]
+async fn a_registry_gives_the_same_image_and_is_sent_each_layer_once() {
+    let (bench, registry) = (Bench::new(), MockRegistry::start());
+    registry.publish(&bench, "plain", &layers());
+    bench.layout("in", &layers(), zstd);
+    let expected = bench.seal("oci:~/in", "oci:~/out").await.unwrap();
+
+    assert_eq!(bench.seal(&registry.name("plain"), &registry.name("sealed")).await.unwrap(), expected);
+    assert_eq!(registry.take_requests("PUT /v2/app/blobs"), 5);
+    assert_eq!(
+        bench
+            .seal(&format!("docker://{}", registry.name("plain")), &registry.name("again"))
+            .await
+            .unwrap()
+            .skipped,
+        3
+    );
+    assert_eq!(registry.take_requests("PUT /v2/app/blobs"), 0);
+
+    assert_eq!(bench.manifest(&registry.name("again")).await.digest, expected.id);
+    assert_eq!(
+        registry.take_requests("GET /v2/app/blobs"),
+        2,
+        "only the configuration and the top layer are needed"
+    );
+}
+
+#[tokio::test]
+async fn a_registry_that_lies_or_refuses_is_named() {
+    let (bench, registry) = (Bench::new(), MockRegistry::start());
+    registry.publish(&bench, "plain", &layers());
+    let error = async |source: &str| format!("{:#}", bench.seal(source, "oci:~/out").await.unwrap_err());
+
+    registry.state.lock().unwrap().objects.get_mut(&id(&gzip(&layers()[1]))).unwrap()[100] ^= 1;
+    let changed = error(&registry.name("plain")).await;
+    assert!(changed.contains("the layer has the wrong digest"), "{changed}");
+    assert!(
+        error(&registry.name("absent")).await.contains(&format!("the registry {} refused", registry.address))
+    );
+    registry.state.lock().unwrap().locked = true;
+    assert!(error(&registry.name("plain")).await.contains("docker login"));
+    assert!(!bench.path("out").exists());
+}
