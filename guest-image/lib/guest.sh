@@ -36,8 +36,8 @@ command_line() {
     local words=(
         "dm-mod.create=\"root,,,ro,$2\"" dm-mod.waitfor=/dev/vda
         root=/dev/dm-0 rootfstype=erofs ro init=/init
-        # The host offers no legacy interrupts that are worth probing or timing.
-        no_timer_check pci=lastbus=0
+        # On a busy host, the timer can miss the deadline of the kernel's self-test.
+        no_timer_check
     )
     if [[ $1 == debug ]]; then
         words+=(console=ttyS0 loglevel=5)

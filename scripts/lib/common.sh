@@ -25,13 +25,13 @@ become_root() {
     shift
     command -v sudo >/dev/null || die "root is needed to $reason: install sudo, or run this as root"
     say "using sudo to $reason"
-    exec sudo --preserve-env env "PATH=$PATH" "HOME=$HOME" "$@"
+    exec sudo --preserve-env env "PATH=$PATH" "HOME=$HOME" "TCX_INVOKER=$EUID:$(id -g)" "$@"
 }
 
-# as_invoker CMD...: runs CMD as the user who called sudo, whose Rust toolchain it may need.
+# as_invoker CMD...: runs CMD as the user whom `become_root` left, whose Rust toolchain it may need.
 as_invoker() {
-    if ((EUID == 0 && ${SUDO_UID:-0} != 0)); then
-        setpriv --reuid "$SUDO_UID" --regid "$SUDO_GID" --init-groups "$@"
+    if [[ -v TCX_INVOKER ]]; then
+        setpriv --reuid "${TCX_INVOKER%:*}" --regid "${TCX_INVOKER#*:}" --init-groups "$@"
     else
         "$@"
     fi

@@ -7,13 +7,14 @@ tools_root_key() {
 
 # Prints the root's path, after building it if need be. Its file /versions lists every package.
 tools_root() {
-    cached tools-root "$(tools_root_key)" \
-        "the Debian 13 tools root (about 2 minutes)" build_tools_root
+    local key
+    key=$(tools_root_key)
+    [[ -d $TCX_CACHE/tools-root/$key ]] || install_mmdebstrap </dev/null >&2
+    cached tools-root "$key" "the Debian 13 tools root (about 2 minutes)" build_tools_root
 }
 
 build_tools_root() {
     local scripts=$TCX_CHECKOUT/scripts
-    install_mmdebstrap
     # In its own mount namespace, so that an interrupted run leaves nothing mounted.
     # shellcheck disable=SC2016
     unshare --mount mmdebstrap --mode=root --variant=apt --architectures=amd64 \
@@ -29,8 +30,11 @@ build_tools_root() {
 }
 
 install_mmdebstrap() {
-    command -v mmdebstrap && [[ -e /usr/share/keyrings/debian-archive-keyring.gpg ]] && return
-    command -v apt-get || die "the tools root needs mmdebstrap: use a Debian or Ubuntu machine"
+    local keyring=/usr/share/keyrings/debian-archive-keyring.gpg
+    if command -v mmdebstrap >/dev/null && [[ -e $keyring ]]; then return; fi
+    command -v apt-get >/dev/null ||
+        die "the tools root needs mmdebstrap: use a Debian or Ubuntu machine"
+    say "installing mmdebstrap and Debian's archive keys on this machine"
     apt-get update
     DEBIAN_FRONTEND=noninteractive apt-get install --yes mmdebstrap debian-archive-keyring
 }
