@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Digest, Document, Domain, GuestKey, Name, Peer, Result, Role, Time, require};
+use crate::{Digest, Document, Domain, GuestKey, Name, Peer, Result, Role, Time, refusal, require};
 
 /// The Deploy Service's clock, in answer to one question.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -46,7 +46,9 @@ impl Document for RootVmList {
 }
 
 impl RootVmList {
-    pub fn vouch_for(&self, root_vm: &Peer, now: Time) -> Result<()> {
+    /// Checks that `vm` was certified by a Root VM on this list, and gives that Root VM.
+    pub fn vouch_for_vm<'a>(&self, vm: &'a Peer, now: Time) -> Result<&'a Peer> {
+        let root_vm = vm.issuer.as_deref().ok_or_else(|| refusal!(WrongRole, "the certificate is not a container VM's"))?;
         require!(now <= self.expires, InvalidRootVm, "the list of valid Root VMs expired at {}; fetch a new one", self.expires);
         require!(
             self.keys.contains(&root_vm.key.id()),
@@ -54,7 +56,7 @@ impl RootVmList {
             "the Root VM of host {} is not on the list of valid ones: it expired, or the host was revoked",
             root_vm.subject.name
         );
-        Ok(())
+        Ok(root_vm)
     }
 }
 

@@ -18,6 +18,9 @@ pub struct Token {
 }
 
 impl Token {
+    /// The kind of the signature with which an enrolling key claims its TLS session.
+    pub const PROOF_KIND: &str = "enrolment";
+
     pub fn expose(&self) -> Zeroizing<String> {
         let bytes = Zeroizing::new([&self.domain.0, self.secret.expose(), self.address.as_bytes()].concat());
         Zeroizing::new(format!("{PREFIX}{}", encoding::encode(&bytes)))

@@ -1,1 +1,16 @@
 //! Grants, the allow-or-refuse decision and the OCI spec builder.
+#![forbid(unsafe_code)]
+
+pub mod capabilities;
+mod decide;
+mod grant;
+mod request;
+pub mod signals;
+mod spec;
+mod user;
+
+pub use decide::{Action, Allowed, Bound, Caller, decide};
+pub use grant::{ContainerGrant, Grant, Logs, Policy, Terms, check_id_prefix};
+pub use request::{ContainerRequest, is_host_name};
+pub use spec::{Layout, Plan, SANDBOX_FILES};
+pub use user::User;

@@ -32,6 +32,11 @@ pub fn status_of(refusal: Refusal) -> Status {
     status
 }
 
+/// Whether the peer itself gave this error, so that calling again would not help.
+pub fn is_answer(status: &Status) -> bool {
+    status.metadata().contains_key(CODE_KEY) || matches!(status.code(), tonic::Code::Unimplemented | tonic::Code::OutOfRange)
+}
+
 /// The peer's refusal, or [`Code::Unavailable`] if the call did not get an answer.
 pub fn refusal_of(status: Status) -> Refusal {
     match status.metadata().get(CODE_KEY).and_then(|code| code.to_str().ok()) {

@@ -1,0 +1,174 @@
+//! Calls and streams to a VM's agent, as its host or as an owner.
+
+use std::{sync::Arc, time::Duration};
+
+use futures_util::StreamExt;
+use tcx_pki::{Code, Credential, PublicKey, Result, Role, require};
+use tcx_proto::{
+    agent::{Frame, Open, ProcessId, Request, Stdio, agent_client::AgentClient, frame::Kind, request::Call, response::Answer},
+    common::Version,
+    refusal_of,
+};
+use tcx_transport::{Clock, Io, Session, ask, channel, greet, stream::Endpoint, tls};
+use tokio::{
+    sync::{Mutex, OnceCell, mpsc},
+    time::Instant,
+};
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::transport::Channel;
+
+use crate::{Deploy, Identity, Route};
+
+const WHO: &str = "the VM's agent";
+
+/// How long to keep dialling a VM that cannot be reached, as while the Host Service restarts.
+const PATIENCE: Duration = Duration::from_secs(60);
+const FIRST_PAUSE: Duration = Duration::from_millis(20);
+const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+
+#[derive(Clone)]
+pub struct Agent(Arc<Inner>);
+
+struct Inner {
+    route: Route,
+    owner: Option<Owner>,
+    control: Mutex<Option<AgentClient<Channel>>>,
+}
+
+struct Owner {
+    credential: Credential,
+    deploy_address: String,
+    clock: Clock,
+    /// The key of the VM that answered first. Every later connection must reach the same one.
+    vm: OnceCell<PublicKey>,
+}
+
+impl Agent {
+    pub fn as_host(route: Route) -> Self {
+        Self(Arc::new(Inner { route, owner: None, control: Mutex::default() }))
+    }
+
+    pub fn as_owner(route: Route, identity: &Identity) -> Self {
+        let owner = Owner {
+            credential: identity.credential.clone(),
+            deploy_address: identity.deploy_address.clone(),
+            clock: Clock::default(),
+            vm: OnceCell::new(),
+        };
+        Self(Arc::new(Inner { route, owner: Some(owner), control: Mutex::default() }))
+    }
+
+    /// Makes a call, again on a new connection if the old one breaks: calls are idempotent.
+    /// It has no deadline, as `Wait` lasts as long as its process.
+    pub async fn call(&self, call: Call) -> Result<Option<Answer>> {
+        let mut retry = Retry::default();
+        loop {
+            let mut client = {
+                let mut control = self.0.control.lock().await;
+                match &*control {
+                    Some(client) => client.clone(),
+                    None => control.insert(self.redial(&mut retry).await?).clone(),
+                }
+            };
+            match client.call(Request { call: Some(call.clone()) }).await {
+                Ok(response) => return Ok(response.into_inner().answer),
+                Err(status) if tcx_proto::is_answer(&status) => return Err(refusal_of(status)),
+                Err(status) => {
+                    *self.0.control.lock().await = None;
+                    retry.pause(refusal_of(status)).await?;
+                }
+            }
+        }
+    }
+
+    /// Joins `endpoint` to one of a process's streams, on a connection of its own, until the
+    /// stream is finished or refused.
+    pub async fn stream(&self, id: ProcessId, stdio: Stdio, endpoint: &Endpoint) -> Result<()> {
+        let open = Frame { kind: Some(Kind::Open(Open { id: Some(id), stdio: stdio.into() })) };
+        let mut retry = Retry::default();
+        loop {
+            let mut client = self.redial(&mut retry).await?;
+            let (outgoing, queue) = mpsc::channel(4);
+            let frames = futures_util::stream::iter([open.clone()]).chain(ReceiverStream::new(queue));
+            let attempt = async {
+                let mut incoming = ask(WHO, client.stream(frames)).await?;
+                let mut failure = None;
+                let frames = (&mut incoming).scan((), |(), frame| std::future::ready(frame.map_err(|status| failure = Some(status)).ok()));
+                let result = endpoint.run(frames, outgoing).await;
+                result.map_err(|broken| failure.map_or(broken, refusal_of))
+            };
+            match attempt.await {
+                Err(refusal) if refusal.code == Code::Unavailable => retry.pause(refusal).await?,
+                result => return result,
+            }
+        }
+    }
+
+    async fn redial(&self, retry: &mut Retry) -> Result<AgentClient<Channel>> {
+        if let Some(owner) = &self.0.owner {
+            owner.vm.get_or_try_init(|| owner.meet(&self.0.route)).await?;
+        }
+        loop {
+            match self.dial().await {
+                Err(refusal) if refusal.code == Code::Unavailable => retry.pause(refusal).await?,
+                result => return result,
+            }
+        }
+    }
+
+    async fn dial(&self) -> Result<AgentClient<Channel>> {
+        let Some(owner) = &self.0.owner else { return client(self.0.route.dial(false).await?).await };
+        let (client, session) = connect_as_owner(self.0.route.dial(true).await?, &owner.credential, owner.clock.now()).await?;
+        require!(owner.vm.get() == Some(&session.require(Role::Vm)?.key), BadCertificate, "the host led to another VM than before");
+        Ok(client)
+    }
+}
+
+impl Owner {
+    /// Learns the time and the VM's key, and checks that a valid Root VM attested it.
+    async fn meet(&self, route: &Route) -> Result<PublicKey> {
+        let deploy = Deploy::connect(&self.deploy_address, &self.credential).await?;
+        let mut rpc = deploy.rpc.clone();
+        let now = self.clock.sync(&deploy.domain, |nonce| ask(crate::deploy::WHO, rpc.time(nonce))).await?;
+        let (_, session) = connect_as_owner(route.dial(true).await?, &self.credential, now).await?;
+        let vm = session.require(Role::Vm)?;
+        deploy.root_vms(now).await?.vouch_for_vm(vm, now)?;
+        Ok(vm.key)
+    }
+}
+
+pub(crate) async fn connect_as_owner(io: impl Io, credential: &Credential, now: tcx_pki::Time) -> Result<(AgentClient<Channel>, Session)> {
+    let tls = tls::connect(io, tls::Server { domain: credential.domain.id(), role: Role::Vm, now: Some(now) }, Some(credential)).await?;
+    Ok((client(tls.io).await?, tls.session))
+}
+
+async fn client(io: impl Io) -> Result<AgentClient<Channel>> {
+    let mut client = AgentClient::new(channel(io).await?);
+    greet(WHO, client.hello(Version::ours())).await?;
+    Ok(client)
+}
+
+/// Back-off over one run of failures. A failure long after the last begins a new run.
+#[derive(Default)]
+struct Retry(Option<Failures>);
+
+struct Failures {
+    first: Instant,
+    last: Instant,
+    pause: Duration,
+}
+
+impl Retry {
+    async fn pause(&mut self, failure: tcx_pki::Refusal) -> Result<()> {
+        let now = Instant::now();
+        self.0.take_if(|failures| now - failures.last > 10 * LONGEST_PAUSE + tcx_transport::CALL_TIMEOUT);
+        let failures = self.0.get_or_insert(Failures { first: now, last: now, pause: FIRST_PAUSE });
+        if now - failures.first > PATIENCE {
+            return Err(failure);
+        }
+        tokio::time::sleep(failures.pause).await;
+        failures.last = now;
+        failures.pause = LONGEST_PAUSE.min(2 * failures.pause);
+        Ok(())
+    }
+}

@@ -1,0 +1,184 @@
+//! Checking a running VM from afar, with fresh evidence and on nobody's word.
+
+use serde::Serialize;
+use tcx_evidence::{Attestation, Attested, Expected, GuestRole, Purpose};
+use tcx_pki::{
+    Code, Digest, Name, Peer, Refusal, Result, Role, Time, random, refusal, require,
+    statements::{Mode, Receipt},
+};
+use tcx_proto::{
+    agent::{Request, request::Call, response::Answer},
+    common::Nonce,
+    required,
+};
+use tcx_transport::{Io, ask};
+
+use crate::{Deploy, Identity, agent::connect_as_owner};
+
+/// The checks, in the order in which each stands on the last.
+pub const CHECKS: [&str; 7] = ["platform", "measurement", "root_vm", "owner", "mode", "image", "grant"];
+
+/// What the VM must be bound to.
+pub struct Expectation {
+    pub owner: Name,
+    /// An id, or its first digits. If unset, any grant of the owner's will do.
+    pub grant: Option<String>,
+    pub image: Option<Digest>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Outcome {
+    Pass,
+    Fail,
+    /// It stands on a check that failed.
+    Skipped,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Check {
+    pub name: &'static str,
+    pub result: Outcome,
+    pub detail: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub code: Option<Code>,
+}
+
+/// The verdict. A field is set only once the evidence for it has been verified.
+#[derive(Debug, Default, Serialize)]
+pub struct Report {
+    pub ok: bool,
+    /// Whether the VM is hidden from its host: never under `sim`, or in local mode.
+    pub confidential: bool,
+    pub platform: Option<tcx_evidence::Platform>,
+    pub measurement: Option<tcx_evidence::Measurement>,
+    /// The id of the VM's key. The verdict is about the holder of this key, not about an address.
+    pub key: Option<Digest>,
+    pub host: Option<Name>,
+    pub owner: Option<Name>,
+    pub mode: Option<Mode>,
+    pub images: Vec<Digest>,
+    pub grant: Option<Digest>,
+    pub checks: Vec<Check>,
+}
+
+/// What the VM answered, with its evidence verified.
+struct Proven {
+    vm: Peer,
+    attested: Attested,
+    receipt: Vec<u8>,
+    images: Vec<Digest>,
+}
+
+/// Challenges the agent at the far end of `io`. An error means that no verdict was reached.
+pub async fn attest(io: impl Io, identity: &Identity, deploy: &Deploy, expected: &Expectation) -> Result<Report> {
+    let now = deploy.now().await?;
+    let mut report = Report::default();
+    match challenge(io, identity, deploy, now).await {
+        Ok(proven) => report.judge(&proven, identity, deploy, expected, now).await?,
+        Err(refusal) if refusal.code == Code::Unavailable => return Err(refusal),
+        Err(refusal) => report.record(if refusal.code == Code::UnknownMeasurement { "measurement" } else { "platform" }, Err(refusal)),
+    }
+    let skipped = |name| Check { name, result: Outcome::Skipped, detail: "not checked".into(), code: None };
+    report.checks = CHECKS
+        .map(|name| report.checks.iter().position(|check| check.name == name).map_or_else(|| skipped(name), |at| report.checks.swap_remove(at)))
+        .into();
+    report.ok = report.checks.iter().all(|check| check.result == Outcome::Pass);
+    report.confidential = report.ok && report.platform != Some(tcx_evidence::Platform::Sim) && report.mode != Some(Mode::Local);
+    Ok(report)
+}
+
+async fn challenge(io: impl Io, identity: &Identity, deploy: &Deploy, now: Time) -> Result<Proven> {
+    let (mut agent, session) = connect_as_owner(io, &identity.credential, now).await?;
+    let nonce = random::<32>();
+    let request = Request { call: Some(Call::Attest(Nonce { nonce: nonce.into() })) };
+    let Some(Answer::Proof(proof)) = ask("the VM's evidence", agent.call(request)).await?.answer else {
+        return Err(refusal!(BadEvidence, "the VM answered with no evidence"));
+    };
+    let attestation: Attestation = required(proof.attestation, "evidence")?.try_into()?;
+    let images = proof.images.iter().map(|id| Digest::from_slice(id)).collect::<Result<Vec<_>>>()?;
+    let purpose = Purpose::Prove { nonce: &nonce, session: &session.binding, receipt: &proof.receipt, images: &images };
+    let attested = deploy.references(now).await?.verify(&attestation, Expected { domain: deploy.domain.id(), role: GuestRole::Agent, purpose, now })?;
+    let vm = session.require(Role::Vm)?.clone();
+    require!(vm.key == attested.key.signing, BadEvidence, "the evidence vouches for another key than this connection's");
+    Ok(Proven { vm, attested, receipt: proof.receipt, images })
+}
+
+impl Report {
+    async fn judge(&mut self, proven: &Proven, identity: &Identity, deploy: &Deploy, expected: &Expectation, now: Time) -> Result<()> {
+        let Proven { vm, attested, images, .. } = proven;
+        (self.platform, self.measurement, self.key) = (Some(attested.platform), Some(attested.measurement), Some(vm.key.id()));
+        self.record("platform", Ok(format!("{}; fresh evidence for key {}", attested.platform.describe(), vm.key.id().short())));
+        self.record("measurement", Ok(attested.measurement.to_string()));
+        let root_vm = deploy.root_vms(now).await?.vouch_for_vm(vm, now);
+        self.record("root_vm", root_vm.map(|root_vm| format!("{} on host {}, on the list of valid ones", root_vm.key.id().short(), root_vm.subject.name)));
+
+        let receipt = match receipt(proven, deploy) {
+            Ok(receipt) => receipt,
+            Err(refusal) => {
+                self.record("owner", Err(refusal));
+                return Ok(());
+            }
+        };
+        (self.host, self.owner, self.mode) = (Some(receipt.host.clone()), Some(receipt.owner.clone()), Some(receipt.mode));
+        (self.images, self.grant) = (images.clone(), Some(receipt.grant));
+        self.record("owner", owner(&receipt, expected));
+        self.record("mode", Ok(describe(receipt.mode).into()));
+        self.record("image", image(images, &receipt, expected));
+        self.record("grant", grant(&receipt, identity, deploy, expected).await);
+        Ok(())
+    }
+
+    fn record(&mut self, name: &'static str, result: Result<String>) {
+        self.checks.push(match result {
+            Ok(detail) => Check { name, result: Outcome::Pass, detail, code: None },
+            Err(Refusal { code, message }) => Check { name, result: Outcome::Fail, detail: message, code: Some(code) },
+        });
+    }
+}
+
+fn receipt(proven: &Proven, deploy: &Deploy) -> Result<Receipt> {
+    require!(!proven.receipt.is_empty(), NoGrant, "the VM is not bound to any owner");
+    let receipt = deploy.domain.open_undated::<Receipt>(&proven.receipt)?.document;
+    require!(receipt.vm == proven.attested.key, BadEvidence, "the VM shows another VM's receipt");
+    Ok(receipt)
+}
+
+fn owner(receipt: &Receipt, expected: &Expectation) -> Result<String> {
+    require!(receipt.owner == expected.owner, WrongOwner, "the VM is bound to owner {}, not to {}; name another with --owner", receipt.owner, expected.owner);
+    Ok(format!("{}, since {}", receipt.owner, receipt.time))
+}
+
+fn describe(mode: Mode) -> &'static str {
+    match mode {
+        Mode::Granted => "granted: the host may do only what the grant allows",
+        Mode::Remote => "remote: only the owner drives the VM",
+        Mode::Local => "local: isolated and identified, but nothing is hidden from the host",
+    }
+}
+
+fn image(running: &[Digest], receipt: &Receipt, expected: &Expectation) -> Result<String> {
+    require!(!running.is_empty(), WrongImage, "the VM has no container");
+    require!(running.iter().all(|image| receipt.images.contains(image)), WrongImage, "the VM runs an image that its grant does not name");
+    let list = running.iter().map(Digest::to_string).collect::<Vec<_>>().join(", ");
+    if let Some(wanted) = expected.image {
+        require!(running.contains(&wanted), WrongImage, "the VM runs {list}, not {wanted}");
+    }
+    Ok(list)
+}
+
+async fn grant(receipt: &Receipt, identity: &Identity, deploy: &Deploy, expected: &Expectation) -> Result<String> {
+    let id = receipt.grant.to_string();
+    if let Some(wanted) = &expected.grant {
+        tcx_policy::check_id_prefix(wanted)?;
+        require!(id.starts_with(wanted), NotGranted, "the VM is bound to grant {id}, not to {wanted}");
+    }
+    if receipt.mode != Mode::Granted {
+        return Ok(format!("{id}, made for this VM alone"));
+    }
+    if receipt.owner != identity.name {
+        return Ok(format!("{id}, signed by {}", receipt.owner));
+    }
+    let record = deploy.grant(&id).await?;
+    Ok(format!("{id}, signed by you{}", if record.revoked { "; revoked since this VM started" } else { "" }))
+}

@@ -1,0 +1,64 @@
+//! A connection to the Deploy Service.
+
+use std::time::Duration;
+
+use tcx_evidence::References;
+use tcx_pki::{Credential, Digest, Domain, Result, Role, Time, refusal, statements::RootVmList};
+use tcx_proto::{
+    common::{Empty, Version},
+    deploy::{deploy_client::DeployClient, host_list},
+};
+use tcx_transport::{Clock, Session, ask, channel, deadline, greet, tls};
+use tokio::net::TcpStream;
+use tonic::transport::Channel;
+
+pub(crate) const WHO: &str = "the Deploy Service";
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+
+#[derive(Clone)]
+pub struct Deploy {
+    pub rpc: DeployClient<Channel>,
+    pub domain: Domain,
+}
+
+impl Deploy {
+    pub async fn connect(address: &str, credential: &Credential) -> Result<Self> {
+        Ok(dial(address, credential.domain.id(), Some(credential)).await?.0)
+    }
+
+    /// The time by the service's clock, which is the one that judges expiry.
+    pub async fn now(&self) -> Result<Time> {
+        let mut rpc = self.rpc.clone();
+        Clock::default().sync(&self.domain, |nonce| ask(WHO, rpc.time(nonce))).await
+    }
+
+    pub async fn references(&self, now: Time) -> Result<References> {
+        Ok(self.domain.open(&ask(WHO, self.rpc.clone().references(Empty {})).await?.envelope, now)?.document)
+    }
+
+    pub async fn root_vms(&self, now: Time) -> Result<RootVmList> {
+        Ok(self.domain.open(&ask(WHO, self.rpc.clone().root_vms(Empty {})).await?.envelope, now)?.document)
+    }
+
+    /// The hosts that owners can reach.
+    pub async fn hosts(&self) -> Result<Vec<host_list::Entry>> {
+        Ok(ask(WHO, self.rpc.clone().list_hosts(Empty {})).await?.hosts)
+    }
+}
+
+pub(crate) async fn dial(address: &str, domain: Digest, credential: Option<&Credential>) -> Result<(Deploy, Session)> {
+    let io = tcp(WHO, address).await?;
+    let tls = tls::connect(io, tls::Server { domain, role: Role::Service, now: None }, credential).await;
+    let tls = tls.map_err(|e| e.context(format!("{WHO} at {address}")))?;
+    let mut rpc = DeployClient::new(channel(tls.io).await?);
+    greet(WHO, rpc.hello(Version::ours())).await?;
+    Ok((Deploy { rpc, domain: tls.domain }, tls.session))
+}
+
+pub(crate) async fn tcp(who: &str, address: &str) -> Result<TcpStream> {
+    let connect = async {
+        let io = TcpStream::connect(address).await.and_then(|io| io.set_nodelay(true).map(|()| io));
+        io.map_err(|e| refusal!(Unavailable, "cannot reach {who} at {address}: {e}; check that it is running"))
+    };
+    deadline(CONNECT_TIMEOUT, &format!("{who} at {address}"), connect).await
+}

@@ -1,0 +1,140 @@
+//! An enrolled party's keys, and the file that holds them.
+
+use std::{
+    fs::{self, DirBuilder, File},
+    io::{ErrorKind, Write},
+    os::unix::fs::DirBuilderExt,
+    path::{Path, PathBuf},
+};
+
+use serde::{Deserialize, Serialize};
+use tcx_layer::OwnerSecret;
+use tcx_pki::{
+    BoxKey, Chain, Credential, Domain, Name, Refusal, Result, Role, Secret, SigningKey, Token,
+    encoding::{base64, base64_list, from_versioned, to_json},
+    refusal, require,
+};
+use tempfile::NamedTempFile;
+use zeroize::{ZeroizeOnDrop, Zeroizing};
+
+use crate::enrol::enrol;
+
+const FILE: &str = "identity.json";
+const VERSION: u32 = 1;
+
+/// An owner.
+pub struct Identity {
+    pub name: Name,
+    pub credential: Credential,
+    /// The root of every image key and of the log key. Nothing else can open what it sealed.
+    pub secret: OwnerSecret,
+    pub deploy_address: String,
+}
+
+/// A host, and the owner that it acts as in local mode.
+pub struct HostIdentity {
+    pub credential: Credential,
+    pub owner: Identity,
+}
+
+#[derive(Serialize, Deserialize, ZeroizeOnDrop)]
+#[serde(deny_unknown_fields)]
+struct Stored {
+    version: u32,
+    deploy_address: String,
+    #[serde(with = "base64")]
+    root: Vec<u8>,
+    #[serde(with = "base64")]
+    key: Vec<u8>,
+    #[serde(with = "base64_list")]
+    owner_chain: Chain,
+    #[serde(with = "base64_list")]
+    host_chain: Chain,
+    epoch: u32,
+    #[serde(with = "base64")]
+    secret: Vec<u8>,
+}
+
+impl Identity {
+    pub async fn enrol(token: &Token, dir: &Path) -> Result<Self> {
+        Stored::create(token, &[], dir).await?.owner()
+    }
+
+    pub fn load(dir: &Path) -> Result<Self> {
+        Stored::read(dir, "tcx enrol TOKEN")?.owner()
+    }
+
+    /// The key that opens this owner's logs.
+    pub fn log_key(&self) -> BoxKey {
+        BoxKey::from_seed(&self.secret.secret.derive("tcx v1 logs", &[&self.secret.epoch.to_be_bytes()]))
+    }
+}
+
+impl HostIdentity {
+    pub async fn enrol(token: &Token, chip: &[u8], dir: &Path) -> Result<Self> {
+        Stored::create(token, chip, dir).await?.host()
+    }
+
+    pub fn load(dir: &Path) -> Result<Self> {
+        Stored::read(dir, "tcx-host enrol TOKEN")?.host()
+    }
+}
+
+impl Stored {
+    /// The file is opened first, so that a token is not spent on keys that cannot be kept.
+    async fn create(token: &Token, chip: &[u8], dir: &Path) -> Result<Self> {
+        let path = dir.join(FILE);
+        require!(!path.exists(), NameTaken, "{} already holds an identity, whose keys would be lost; move it away, or use another directory", path.display());
+        let unwritable = |e| io_failure("write", &path, &e);
+        DirBuilder::new().recursive(true).mode(0o700).create(dir).map_err(unwritable)?;
+        let mut file = NamedTempFile::new_in(dir).map_err(unwritable)?;
+
+        let key = SigningKey::generate();
+        let (domain, enrolment) = enrol(token, &key, chip).await?;
+        let stored = Self {
+            version: VERSION,
+            deploy_address: token.address.clone(),
+            root: domain.der().into(),
+            key: key.seed().expose().into(),
+            owner_chain: enrolment.owner.unwrap_or_default().certificates,
+            host_chain: enrolment.host.unwrap_or_default().certificates,
+            epoch: 1,
+            secret: <Secret>::random().expose().into(),
+        };
+        file.write_all(&Zeroizing::new(to_json(&stored)?)).map_err(unwritable)?;
+        file.persist_noclobber(&path).map_err(|e| e.error).and_then(|file| file.sync_all()).map_err(unwritable)?;
+        File::open(dir).and_then(|dir| dir.sync_all()).map_err(unwritable)?;
+        Ok(stored)
+    }
+
+    fn read(dir: &Path, cure: &str) -> Result<Self> {
+        let path: PathBuf = dir.join(FILE);
+        let bytes = fs::read(&path).map(Zeroizing::new).map_err(|e| match e.kind() {
+            ErrorKind::NotFound => refusal!(Unauthenticated, "not enrolled: {} does not exist; get a token from the domain's operator, and run `{cure}`", path.display()),
+            _ => io_failure("read", &path, &e),
+        })?;
+        from_versioned(&bytes, &path.display().to_string(), VERSION)
+    }
+
+    fn credential(&self, chain: &Chain, role: Role) -> Result<(Name, Credential)> {
+        let domain = Domain::from_der(&self.root)?;
+        let key = SigningKey::from_seed(Secret::from_slice(&self.key)?);
+        let peer = domain.verify_undated(chain, role)?;
+        require!(peer.key == key.public(), BadCertificate, "the identity's certificate is for another key; restore the file from a backup");
+        Ok((peer.subject.name, Credential { domain, key, chain: chain.clone() }))
+    }
+
+    fn owner(&self) -> Result<Identity> {
+        let (name, credential) = self.credential(&self.owner_chain, Role::Owner)?;
+        let secret = OwnerSecret { epoch: self.epoch, secret: Secret::from_slice(&self.secret)? };
+        Ok(Identity { name, credential, secret, deploy_address: self.deploy_address.clone() })
+    }
+
+    fn host(&self) -> Result<HostIdentity> {
+        Ok(HostIdentity { credential: self.credential(&self.host_chain, Role::Host)?.1, owner: self.owner()? })
+    }
+}
+
+fn io_failure(verb: &str, path: &Path, error: &std::io::Error) -> Refusal {
+    refusal!(Internal, "cannot {verb} {}: {error}", path.display())
+}

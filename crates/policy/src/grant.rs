@@ -1,0 +1,231 @@
+//! The grant: what an owner lets a host run.
+
+use std::collections::BTreeSet;
+
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+use tcx_pki::{BoxPublic, Digest, Document, Domain, Name, Result, Role, Time, encoding::from_json, refusal, require};
+
+use crate::capabilities;
+
+const MAX_BYTES: usize = 256 * 1024;
+const MAX_CONTAINERS: usize = 64;
+const SHORTEST_ID: usize = 12;
+
+/// The signed document. Its id is the digest of `terms` as they are written here, so the same
+/// terms always have the same id, and a renewal keeps it.
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Grant {
+    version: u32,
+    terms: Box<RawValue>,
+    expires: Option<Time>,
+}
+
+impl Document for Grant {
+    const KIND: &'static str = "grant";
+    const SIGNER: Role = Role::Owner;
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Terms {
+    pub domain: Digest,
+    pub owner: Name,
+    pub containers: Vec<ContainerGrant>,
+    pub logs: Logs,
+    /// The hosts that it is good for; any, if unset.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub hosts: Option<BTreeSet<Name>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub max_binds: Option<u64>,
+}
+
+/// Who may read the containers' output.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Logs {
+    /// Whoever drives the VM gets it in the clear.
+    Host,
+    /// It is encrypted to this key.
+    Owner(BoxPublic),
+}
+
+/// One container. What is unset comes from the image's own configuration. A field at its
+/// default is not written, so that new fields leave the ids of old terms as they are.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ContainerGrant {
+    pub name: Name,
+    /// The id of the image's manifest.
+    pub image: Digest,
+    pub capabilities: BTreeSet<String>,
+    /// In place of the image's command, after its entry point.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub args: Vec<String>,
+    /// `NAME=VALUE`, over the image's.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub env: Vec<String>,
+    /// Variables whose values the host may choose.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub host_env: BTreeSet<String>,
+    /// `USER` or `USER:GROUP`, each a name or a number.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub user: Option<String>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub groups: Vec<u32>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub working_dir: Option<String>,
+    /// Directories, private to the guest, that stay writable under `read_only`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub volumes: Vec<String>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub read_only: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub no_new_privileges: bool,
+    /// An OCI `linux.seccomp` object.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub seccomp: Option<serde_json::Value>,
+    /// Whether the host may write to stdin.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub stdin: bool,
+    /// Whether the host may ask for a terminal.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub terminal: bool,
+    /// What the host may send besides the stop signal and SIGKILL.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub signals: BTreeSet<u32>,
+}
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
+/// A grant whose owner's signature has been checked. Only [`Policy::open`] makes one.
+#[derive(Debug)]
+pub struct Policy {
+    id: Digest,
+    terms: Terms,
+    document: Box<RawValue>,
+    expires: Option<Time>,
+}
+
+impl Grant {
+    pub fn new(terms: &Terms, expires: Option<Time>) -> Result<Self> {
+        terms.validate()?;
+        let terms = serde_json::value::to_raw_value(terms).map_err(|e| refusal!(Internal, "cannot encode the grant: {e}"))?;
+        Ok(Self { version: Self::VERSION, terms, expires })
+    }
+
+    pub fn id(&self) -> Digest {
+        Digest::of(self.terms.get().as_bytes())
+    }
+}
+
+impl Policy {
+    pub fn open(domain: &Domain, envelope: &[u8]) -> Result<Self> {
+        require!(envelope.len() <= MAX_BYTES, Malformed, "the grant has {} bytes, and the limit is {MAX_BYTES}; move large values into the image", envelope.len());
+        let grant = domain.open_undated::<Grant>(envelope)?;
+        let terms: Terms = from_json(grant.terms.get().as_bytes(), "the grant's terms")?;
+        terms.validate()?;
+        require!(terms.domain == domain.id(), WrongDomain, "the grant is for domain {}", terms.domain.short());
+        let signer = &grant.signer.subject.name;
+        require!(terms.owner == *signer, WrongOwner, "the grant speaks for owner {}, but {signer} signed it", terms.owner);
+        Ok(Self { id: grant.id(), terms, expires: grant.expires, document: grant.document.terms })
+    }
+
+    pub fn id(&self) -> Digest {
+        self.id
+    }
+
+    pub fn terms(&self) -> &Terms {
+        &self.terms
+    }
+
+    pub fn expires(&self) -> Option<Time> {
+        self.expires
+    }
+
+    pub fn is_expired(&self, now: Time) -> bool {
+        self.expires.is_some_and(|expires| now >= expires)
+    }
+
+    /// The same terms, and so the same id, with another expiry.
+    pub fn renewed(&self, expires: Option<Time>) -> Grant {
+        Grant { version: Grant::VERSION, terms: self.document.clone(), expires }
+    }
+
+    /// The images that it names, each once, in order of id.
+    pub fn images(&self) -> Vec<Digest> {
+        self.terms.containers.iter().map(|container| container.image).collect::<BTreeSet<_>>().into_iter().collect()
+    }
+
+    /// The container of this name, or with an empty name the only one.
+    pub fn container(&self, name: &str) -> Result<&ContainerGrant> {
+        match &self.terms.containers[..] {
+            [only] if name.is_empty() => Some(only),
+            all => all.iter().find(|container| container.name.as_str() == name),
+        }
+        .ok_or_else(|| refusal!(NotGranted, "grant {} has no container {name:?}", self.id.short()))
+    }
+}
+
+impl Terms {
+    fn validate(&self) -> Result<()> {
+        let count = self.containers.len();
+        require!((1..=MAX_CONTAINERS).contains(&count), Malformed, "a grant has from 1 to {MAX_CONTAINERS} containers, not {count}");
+        let names: BTreeSet<_> = self.containers.iter().map(|container| &container.name).collect();
+        require!(names.len() == count, Malformed, "two containers of the grant have the same name");
+        self.containers.iter().try_for_each(ContainerGrant::validate)
+    }
+}
+
+impl ContainerGrant {
+    /// `image` as it is, with Docker's capabilities, and nothing for the host.
+    pub fn new(image: Digest) -> Self {
+        Self {
+            name: "main".parse().expect("it is a name"),
+            image,
+            capabilities: capabilities::default_set(),
+            args: Vec::new(),
+            env: Vec::new(),
+            host_env: BTreeSet::new(),
+            user: None,
+            groups: Vec::new(),
+            working_dir: None,
+            volumes: Vec::new(),
+            read_only: false,
+            no_new_privileges: false,
+            seccomp: None,
+            stdin: false,
+            terminal: false,
+            signals: BTreeSet::new(),
+        }
+    }
+
+    fn validate(&self) -> Result<()> {
+        let mut names = BTreeSet::new();
+        for variable in &self.env {
+            let (name, _) = variable.split_once('=').ok_or_else(|| refusal!(Malformed, "the variable {variable:?} has no value; write NAME=VALUE"))?;
+            require!(names.insert(name), Malformed, "the variable {name} is given twice; keep one");
+        }
+        for name in &self.host_env {
+            require!(names.insert(name), Malformed, "the variable {name} is both fixed and left to the host; choose one");
+        }
+        require!(names.iter().all(|name| !name.is_empty() && !name.contains('=')), Malformed, "a variable's name is empty or holds '='");
+        for path in self.working_dir.iter().chain(&self.volumes) {
+            require!(path.starts_with('/'), Malformed, "the path {path:?} must begin with '/'");
+        }
+        self.capabilities.iter().try_for_each(|capability| capabilities::parse(capability).map(drop))
+    }
+}
+
+/// Checks text that stands for a grant's id.
+pub fn check_id_prefix(text: &str) -> Result<()> {
+    require!(
+        (SHORTEST_ID..=64).contains(&text.len()) && text.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f')),
+        Malformed,
+        "{text:?} is not a grant's id: give at least its first {SHORTEST_ID} hex digits, as `tcx grant ls` shows them"
+    );
+    Ok(())
+}

@@ -1,0 +1,85 @@
+//! What a caller asks to run, and its comparison with the grant.
+
+use std::collections::BTreeSet;
+
+use serde::{Deserialize, Serialize};
+use tcx_layer::PLACEHOLDER_COMMAND;
+
+use crate::ContainerGrant;
+
+/// What Docker and containerd set when an image has no `PATH`, as a sealed one has not.
+pub(crate) const DEFAULT_PATH: &str = "PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+pub(crate) const DEFAULT_TERM: &str = "TERM=xterm";
+
+/// A request. It is compared with the grant, and never run: an unset field means "as granted".
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct ContainerRequest {
+    pub args: Vec<String>,
+    pub env: Vec<String>,
+    /// `UID:GID`.
+    pub user: Option<String>,
+    /// Without the primary one.
+    pub groups: Vec<u32>,
+    pub working_dir: Option<String>,
+    /// The bounding set.
+    pub capabilities: BTreeSet<String>,
+    pub stdin: bool,
+    pub terminal: bool,
+    pub read_only: bool,
+    pub no_new_privileges: bool,
+    pub volumes: Vec<String>,
+}
+
+pub(crate) fn name_of(variable: &str) -> &str {
+    variable.split_once('=').map_or(variable, |(name, _)| name)
+}
+
+/// Whether `name` can be a host name, which the host always chooses.
+pub fn is_host_name(name: &str) -> bool {
+    name.len() <= 64 && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte))
+}
+
+impl ContainerRequest {
+    /// The first thing asked for that `grant` does not allow, with the cure. It quotes the
+    /// request alone: the host does not learn what the grant holds.
+    pub(crate) fn excess(&self, grant: &ContainerGrant) -> Option<String> {
+        let as_granted = self.args.is_empty() || self.args == [PLACEHOLDER_COMMAND];
+        let is_user = |asked: &String| grant.user.as_ref().is_some_and(|user| user == asked || format!("{user}:0") == *asked);
+        // A request cannot say "as granted" for these, so Docker's defaults stand for it.
+        let default_capabilities = self.capabilities == crate::capabilities::default_set();
+        let checks = [
+            (as_granted || self.args == grant.args, "these arguments (args); give none, or those after `--` in `tcx grant`"),
+            (self.user.as_ref().is_none_or(is_user), "this user (user); leave out --user"),
+            (self.groups.is_empty() || self.groups == grant.groups, "these groups (groups); leave out --group-add"),
+            (self.working_dir.is_none() || self.working_dir == grant.working_dir, "this working directory (working_dir); leave out --workdir"),
+            (default_capabilities || self.capabilities == grant.capabilities, "these capabilities (capabilities); leave out --cap-add and --cap-drop"),
+            (!self.stdin || grant.stdin, "stdin (stdin); leave out -i, or grant it with `tcx grant --stdin`"),
+            (!self.terminal || grant.terminal, "a terminal (terminal); leave out -t, or grant it with `tcx grant --tty`"),
+            (!self.read_only || grant.read_only, "a read-only root (read_only); leave out --read-only, or grant it with `tcx grant --read-only`"),
+            (!self.no_new_privileges || grant.no_new_privileges, "no-new-privileges (no_new_privileges); leave it out"),
+            (self.volumes.iter().all(|path| grant.volumes.contains(path)), "these volumes (volumes); leave out --volume"),
+        ];
+        checks.into_iter().find(|(allowed, _)| !allowed).map(|(_, excess)| excess.to_owned()).or_else(|| self.excess_variable(grant))
+    }
+
+    fn excess_variable(&self, grant: &ContainerGrant) -> Option<String> {
+        let mut seen = BTreeSet::new();
+        self.env.iter().find_map(|variable| {
+            let name = name_of(variable);
+            let automatic = variable == DEFAULT_PATH || (self.terminal && variable == DEFAULT_TERM);
+            if !seen.insert(name) {
+                Some(format!("the variable {name:?} twice (env); give it once"))
+            } else if automatic || grant.env.contains(variable) || chosen_by_host(variable, grant) {
+                None
+            } else {
+                Some(format!("this value of the variable {name:?} (env); leave it out, or grant it with `tcx grant --env` or `--host-env`"))
+            }
+        })
+    }
+}
+
+/// Whether this is a variable that the host may set, to this value.
+pub(crate) fn chosen_by_host(variable: &str, grant: &ContainerGrant) -> bool {
+    !variable.contains('\0') && variable.split_once('=').is_some_and(|(name, value)| grant.host_env.contains(name) || (name == "HOSTNAME" && is_host_name(value)))
+}

@@ -1,0 +1,137 @@
+//! The one OCI spec builder. Its inputs are the image's configuration and the grant; of the
+//! request it takes only the values that the grant leaves to the host.
+
+use serde_json::{Value, json};
+use tcx_layer::ImageConfig;
+use tcx_pki::{Result, refusal, require};
+
+use crate::{
+    ContainerGrant, ContainerRequest, User,
+    request::{DEFAULT_PATH, DEFAULT_TERM, chosen_by_host, name_of},
+    signals,
+};
+
+/// The files in `/etc` whose contents the host chooses.
+pub const SANDBOX_FILES: [&str; 3] = ["resolv.conf", "hosts", "hostname"];
+
+const MASKED: &str = "/proc/acpi /proc/interrupts /proc/keys /proc/scsi /proc/timer_list /sys/firmware";
+const READ_ONLY: &str = "/proc/bus /proc/fs /proc/irq /proc/sys /proc/sysrq-trigger";
+
+/// What a container will be. It holds the image's secrets, so it cannot be printed.
+pub struct Plan {
+    pub args: Vec<String>,
+    pub env: Vec<String>,
+    pub user: String,
+    pub working_dir: String,
+    pub volumes: Vec<String>,
+    pub stop_signal: u32,
+    pub stdin: bool,
+    pub terminal: bool,
+    grant: ContainerGrant,
+}
+
+/// Where the agent has put things.
+pub struct Layout<'a> {
+    pub root: &'a str,
+    pub cgroup: &'a str,
+    /// The directory of the [`SANDBOX_FILES`].
+    pub sandbox_files: &'a str,
+    /// The directory behind each of the plan's volumes.
+    pub volumes: &'a [String],
+}
+
+impl Plan {
+    pub fn new(config: &ImageConfig, grant: &ContainerGrant, request: &ContainerRequest) -> Result<Self> {
+        let command = if grant.args.is_empty() { &config.cmd } else { &grant.args };
+        let args = [&config.entrypoint[..], command].concat();
+        require!(!args.is_empty(), Malformed, "the image has no command; give one after `--` in `tcx grant`");
+
+        let terminal = request.terminal && grant.terminal;
+        let chosen = || request.env.iter().map(String::as_str).filter(|variable| chosen_by_host(variable, grant));
+        // Later ones win. The host's HOSTNAME is only a default; what the grant leaves to it is not.
+        let layers = [DEFAULT_PATH]
+            .into_iter()
+            .chain(chosen())
+            .chain(terminal.then_some(DEFAULT_TERM))
+            .chain(config.env.iter().chain(&grant.env).map(String::as_str))
+            .chain(chosen().filter(|variable| grant.host_env.contains(name_of(variable))));
+        let mut env: Vec<String> = Vec::new();
+        for variable in layers {
+            match env.iter_mut().find(|earlier| name_of(earlier) == name_of(variable)) {
+                Some(earlier) => *earlier = variable.into(),
+                None => env.push(variable.into()),
+            }
+        }
+
+        let absolute = |path: &String| format!("/{}", path.trim_matches('/'));
+        let mut volumes: Vec<String> = config.volumes.iter().chain(&grant.volumes).map(absolute).collect();
+        volumes.sort();
+        volumes.dedup();
+        let stop_signal = config.stop_signal.as_deref().filter(|name| !name.is_empty()).map_or(Ok(signals::TERM), signals::parse);
+        Ok(Self {
+            args,
+            env,
+            user: grant.user.as_ref().unwrap_or(&config.user).clone(),
+            working_dir: absolute(grant.working_dir.as_ref().unwrap_or(&config.working_dir)),
+            volumes,
+            stop_signal: stop_signal.map_err(|_| refusal!(Malformed, "the image's STOPSIGNAL is not a signal"))?,
+            stdin: request.stdin && grant.stdin,
+            terminal,
+            grant: grant.clone(),
+        })
+    }
+
+    /// `config.json`. The container has mount, PID and cgroup namespaces of its own, and shares
+    /// the sandbox's network, IPC and host name.
+    pub fn spec(&self, user: &User, layout: &Layout<'_>) -> Value {
+        let all = &self.grant.capabilities;
+        let capabilities = if user.uid == 0 { json!({"bounding": all, "permitted": all, "effective": all}) } else { json!({"bounding": all}) };
+        let groups = [&user.groups[..], &self.grant.groups].concat();
+        let mut spec = json!({
+            "ociVersion": "1.0.2",
+            "root": {"path": layout.root, "readonly": self.grant.read_only},
+            "process": {
+                "terminal": self.terminal,
+                "user": {"uid": user.uid, "gid": user.gid, "additionalGids": groups},
+                "args": self.args,
+                "env": self.env,
+                "cwd": self.working_dir,
+                "capabilities": capabilities,
+                "noNewPrivileges": self.grant.no_new_privileges,
+                "oomScoreAdj": 0,
+            },
+            "mounts": self.mounts(layout),
+            "linux": {
+                "namespaces": [{"type": "mount"}, {"type": "pid"}, {"type": "cgroup"}],
+                "cgroupsPath": layout.cgroup,
+                // The runtime adds null, zero, full, random, urandom, tty and the ptys.
+                "resources": {"devices": [{"allow": false, "access": "rwm"}]},
+                "maskedPaths": MASKED.split(' ').collect::<Vec<_>>(),
+                "readonlyPaths": READ_ONLY.split(' ').collect::<Vec<_>>(),
+            },
+        });
+        if let Some(seccomp) = &self.grant.seccomp {
+            spec["linux"]["seccomp"] = seccomp.clone();
+        }
+        spec
+    }
+
+    fn mounts(&self, layout: &Layout<'_>) -> Vec<Value> {
+        let mount = |destination: &str, kind: &str, source: &str, options: &str| {
+            json!({"destination": destination, "type": kind, "source": source, "options": options.split(',').collect::<Vec<_>>()})
+        };
+        let mut mounts = vec![
+            mount("/proc", "proc", "proc", "nosuid,noexec,nodev"),
+            mount("/dev", "tmpfs", "tmpfs", "nosuid,strictatime,mode=755,size=65536k"),
+            mount("/dev/pts", "devpts", "devpts", "nosuid,noexec,newinstance,ptmxmode=0666,mode=0620,gid=5"),
+            mount("/sys", "sysfs", "sysfs", "nosuid,noexec,nodev,ro"),
+            mount("/sys/fs/cgroup", "cgroup", "cgroup", "nosuid,noexec,nodev,ro"),
+            mount("/dev/mqueue", "mqueue", "mqueue", "nosuid,noexec,nodev"),
+            mount("/dev/shm", "tmpfs", "shm", "nosuid,noexec,nodev,mode=1777,size=65536k"),
+        ];
+        mounts.extend(self.volumes.iter().zip(layout.volumes).map(|(path, source)| mount(path, "bind", source, "bind,rprivate,rw")));
+        let access = if self.grant.read_only { "bind,rprivate,ro" } else { "bind,rprivate" };
+        mounts.extend(SANDBOX_FILES.map(|name| mount(&format!("/etc/{name}"), "bind", &format!("{}/{name}", layout.sandbox_files), access)));
+        mounts
+    }
+}
