@@ -18,6 +18,7 @@ use oci_client::{
     secrets::RegistryAuth,
 };
 use reqwest::{StatusCode, header::HeaderValue};
+use tcx_pki::Digest;
 use tokio::runtime::Handle;
 
 use super::{credentials, http};
@@ -68,6 +69,10 @@ impl Registry {
             auth: credentials::find(reference.registry())?,
         };
         registry.call(registry.client.auth(reference, &registry.auth, operation))?;
+        if matches!(operation, RegistryOperation::Push) {
+            // A registry that takes passwords checks them only when it is asked for something.
+            registry.call(registry.client.blob_exists(reference, &BlobId(Digest::of(&[])).to_string()))?;
+        }
         Ok(registry)
     }
 
