@@ -1,0 +1,183 @@
+//! The configuration file.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use serde::{Deserialize, Deserializer, de::Error};
+use tcx_pki::{Result, refusal, require};
+
+use crate::platform::Platform;
+
+pub const DEFAULT_PATH: &str = "/etc/tcx/host.toml";
+
+/// `sun_path` has 108 bytes, and the last is a NUL.
+const MAX_SOCKET_PATH: usize = 107;
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Config {
+    pub platform: Platform,
+    #[serde(default = "default::state_dir")]
+    pub state_dir: PathBuf,
+    #[serde(default = "default::run_dir")]
+    pub run_dir: PathBuf,
+    #[serde(default = "default::guests")]
+    pub guests: PathBuf,
+    #[serde(default = "default::qemu")]
+    pub qemu: PathBuf,
+    #[serde(default = "default::vsock_backend")]
+    pub vsock_backend: PathBuf,
+    #[serde(default = "default::qemu_user")]
+    pub qemu_user: String,
+    pub listen: Option<String>,
+    pub address: Option<String>,
+    #[serde(default = "default::memory_mib")]
+    pub default_memory_mib: u32,
+    #[serde(default = "default::boot_timeout", deserialize_with = "duration")]
+    pub boot_timeout: Duration,
+    #[serde(default)]
+    pub debug: bool,
+}
+
+impl Config {
+    pub fn load(path: &Path) -> Result<Self> {
+        let text = fs::read_to_string(path).map_err(|e| {
+            refusal!(
+                NotFound,
+                "cannot read {}: {e}; write it, or name another file with --config",
+                path.display()
+            )
+        })?;
+        Self::parse(&text).map_err(|e| e.context(path.display()))
+    }
+
+    pub fn socket(&self) -> PathBuf {
+        self.run_dir.join("host.sock")
+    }
+
+    fn parse(text: &str) -> Result<Self> {
+        let config: Self =
+            toml::from_str(text).map_err(|e| refusal!(Malformed, "{}", e.to_string().trim_end()))?;
+        for (key, path) in
+            [("state_dir", &config.state_dir), ("run_dir", &config.run_dir), ("guests", &config.guests)]
+        {
+            require!(path.is_absolute(), Malformed, "{key} must be an absolute path");
+        }
+        for (key, path) in [("qemu", &config.qemu), ("vsock_backend", &config.vsock_backend)] {
+            require!(
+                path.is_absolute() || path.components().count() == 1,
+                Malformed,
+                "{key} must be an absolute path, or a name on PATH"
+            );
+        }
+        require!(
+            config.socket().as_os_str().len() <= MAX_SOCKET_PATH,
+            Malformed,
+            "run_dir is too long: the path of host.sock may have {MAX_SOCKET_PATH} bytes"
+        );
+        require!(
+            config.address.is_none() || config.listen.is_some(),
+            Malformed,
+            "address is set and listen is not: owners would find nobody there"
+        );
+        require!(config.default_memory_mib > 0, Malformed, "default_memory_mib must not be zero");
+        require!(!config.boot_timeout.is_zero(), Malformed, "boot_timeout must not be zero");
+        Ok(config)
+    }
+}
+
+fn duration<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Error> {
+    #[derive(Deserialize)]
+    #[serde(untagged, expecting = "a number of seconds, or a duration such as \"90s\"")]
+    enum Written {
+        Seconds(u32),
+        Text(String),
+    }
+    match Written::deserialize(deserializer)? {
+        Written::Seconds(seconds) => Ok(Duration::from_secs(seconds.into())),
+        Written::Text(text) => humantime::parse_duration(&text).map_err(D::Error::custom),
+    }
+}
+
+mod default {
+    use super::{Duration, PathBuf};
+
+    pub fn state_dir() -> PathBuf {
+        "/var/lib/tcx".into()
+    }
+
+    pub fn run_dir() -> PathBuf {
+        "/run/tcx".into()
+    }
+
+    pub fn guests() -> PathBuf {
+        "/usr/share/tcx/guests".into()
+    }
+
+    pub fn qemu() -> PathBuf {
+        "qemu-system-x86_64".into()
+    }
+
+    pub fn vsock_backend() -> PathBuf {
+        "vhost-device-vsock".into()
+    }
+
+    pub fn qemu_user() -> String {
+        "nobody".into()
+    }
+
+    pub fn memory_mib() -> u32 {
+        512
+    }
+
+    pub fn boot_timeout() -> Duration {
+        Duration::from_secs(120)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn sim(rest: &str) -> Result<Config> {
+        Config::parse(&format!("platform = \"sim\"\n{rest}"))
+    }
+
+    #[test]
+    fn only_the_platform_has_no_default() {
+        assert!(Config::parse("").unwrap_err().message.contains("platform"));
+        let config = sim("").unwrap();
+        assert_eq!(config.socket(), Path::new("/run/tcx/host.sock"));
+        assert_eq!(
+            (config.default_memory_mib, config.qemu_user.as_str(), config.debug),
+            (512, "nobody", false)
+        );
+    }
+
+    #[test]
+    fn a_timeout_is_seconds_or_text() {
+        assert_eq!(sim("boot_timeout = 90").unwrap().boot_timeout, Duration::from_secs(90));
+        assert_eq!(sim("boot_timeout = \"2m\"").unwrap().boot_timeout, Duration::from_secs(120));
+    }
+
+    #[test]
+    fn a_mistake_is_fatal_and_names_its_key() {
+        let long = format!("run_dir = \"/{}\"", "x".repeat(97));
+        for line in [
+            "qemu_usr = \"x\"",
+            "state_dir = \"tcx\"",
+            "qemu = \"./qemu\"",
+            "address = \"a:1\"",
+            "boot_timeout = \"soon\"",
+            "boot_timeout = 0",
+            &long,
+        ] {
+            let key = line.split(' ').next().unwrap();
+            assert!(sim(line).unwrap_err().message.contains(key), "{line}");
+        }
+        assert!(sim(&long.replacen('x', "", 1)).is_ok());
+    }
+}

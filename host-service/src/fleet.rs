@@ -1,0 +1,198 @@
+//! The host's container VMs, by id.
+
+use std::{
+    collections::BTreeMap,
+    fs,
+    path::PathBuf,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    time::Duration,
+};
+
+use tcx_evidence::MAX_VCPUS;
+use tcx_pki::{Result, refusal, require};
+
+use crate::{
+    error::During,
+    host::{Host, private_directory},
+    process::Identity,
+    vm::{Guest, Phase, Record, Size, Vm},
+};
+
+/// How long the reason for a VM's end is kept, if nobody releases the VM.
+const REMEMBER: Duration = Duration::from_secs(600);
+const MAX_ID: usize = 160;
+
+pub struct Fleet {
+    host: Arc<Host>,
+    dir: PathBuf,
+    vms: Mutex<BTreeMap<String, Arc<Vm>>>,
+}
+
+impl Fleet {
+    /// Adopts the VMs that an earlier Host Service left running, and clears away the rest.
+    pub async fn open(host: Arc<Host>) -> Result<Arc<Self>> {
+        let dir = host.config.state_dir.join("vms");
+        private_directory(&dir)?;
+        let fleet = Arc::new(Self { host, dir, vms: Mutex::default() });
+        for entry in fs::read_dir(&fleet.dir).during("list its VMs")? {
+            if let Some(vm) = Vm::adopt(fleet.host.clone(), entry.during("list its VMs")?.path()).await {
+                tracing::info!("VM {} was adopted", vm.record().id);
+                fleet.enter(&mut fleet.lock(), vm);
+            }
+        }
+        Ok(fleet)
+    }
+
+    /// Returns an attested VM. If it fails or is dropped, nothing of the VM stays.
+    pub async fn acquire(
+        self: &Arc<Self>,
+        id: &str,
+        size: Size,
+        lessee: Option<Identity>,
+    ) -> Result<Arc<Vm>> {
+        struct StopUnlessKept(Option<Arc<Vm>>);
+        impl Drop for StopUnlessKept {
+            fn drop(&mut self) {
+                self.0.take().inspect(|vm| vm.stop());
+            }
+        }
+
+        check_id(id)?;
+        check_size(size)?;
+        let vm = self.find_or_launch(id, size, lessee)?;
+        let mut guard = StopUnlessKept(Some(vm.clone()));
+        let booted = vm.when(|phase| match phase {
+            Phase::Ready => Some(Ok(())),
+            Phase::Ended(reason) => Some(Err(reason.clone())),
+            Phase::Booting | Phase::Refused(_) => None,
+        });
+        let outcome = tokio::select! {
+            biased;
+            // A VM that has no Root VM can say only that it found none.
+            reason = self.host.root_vm.failure(), if vm.phase() != Phase::Ready => Err(reason),
+            outcome = booted => outcome,
+        };
+        if outcome.is_err() {
+            self.end(&vm).await;
+        }
+        guard.0 = None;
+        outcome.map(|()| vm)
+    }
+
+    /// A VM that is running, or has lately ended.
+    pub fn get(&self, id: &str) -> Result<Arc<Vm>> {
+        self.lock().get(id).cloned().ok_or_else(|| no_such_vm(id))
+    }
+
+    pub fn running(&self, id: &str) -> Result<Arc<Vm>> {
+        let vm = self.get(id)?;
+        match vm.phase() {
+            Phase::Ready => Ok(vm),
+            Phase::Ended(reason) => Err(reason),
+            Phase::Booting | Phase::Refused(_) => {
+                Err(refusal!(OutOfOrder, "VM {id} has not been attested yet"))
+            }
+        }
+    }
+
+    pub fn list(&self) -> Vec<Record> {
+        self.lock().values().filter(|vm| vm.phase() == Phase::Ready).map(|vm| vm.record()).collect()
+    }
+
+    /// Returns when nothing of the VM is left.
+    pub async fn release(&self, id: &str) {
+        if let Ok(vm) = self.get(id) {
+            self.end(&vm).await;
+        }
+    }
+
+    fn find_or_launch(self: &Arc<Self>, id: &str, size: Size, lessee: Option<Identity>) -> Result<Arc<Vm>> {
+        let mut vms = self.lock();
+        if let Some(vm) = vms.get(id).filter(|vm| !matches!(vm.phase(), Phase::Ended(_))) {
+            let record = vm.record();
+            require!(
+                record.size == size && record.lessee == lessee,
+                NameTaken,
+                "another VM has the id {id}; remove its container first"
+            );
+            return Ok(vm.clone());
+        }
+        let vm = Vm::launch(
+            self.host.clone(),
+            self.dir.join(id),
+            Record::new(&self.host, id, Guest::Agent, size, lessee),
+        );
+        self.enter(&mut vms, vm.clone());
+        Ok(vm)
+    }
+
+    fn enter(self: &Arc<Self>, vms: &mut BTreeMap<String, Arc<Vm>>, vm: Arc<Vm>) {
+        vms.insert(vm.record().id, vm.clone());
+        let fleet = self.clone();
+        tokio::spawn(async move {
+            vm.ended().await;
+            tokio::time::sleep(REMEMBER).await;
+            fleet.end(&vm).await;
+        });
+    }
+
+    async fn end(&self, vm: &Arc<Vm>) {
+        vm.stop();
+        vm.ended().await;
+        self.lock().retain(|_, other| !Arc::ptr_eq(other, vm));
+    }
+
+    fn lock(&self) -> MutexGuard<'_, BTreeMap<String, Arc<Vm>>> {
+        self.vms.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+pub fn no_such_vm(id: &str) -> tcx_pki::Refusal {
+    refusal!(NotFound, "this host has no VM {id:.MAX_ID$}")
+}
+
+/// An id becomes a directory's name, and part of an argument of QEMU.
+fn check_id(id: &str) -> Result<()> {
+    require!(
+        id.len() <= MAX_ID
+            && id.starts_with(|c: char| c.is_ascii_alphanumeric())
+            && id.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c)),
+        Malformed,
+        "a VM's id has up to {MAX_ID} letters, digits, '.', '_' and '-', and begins with a letter or a digit"
+    );
+    Ok(())
+}
+
+fn check_size(Size { memory_mib, vcpus }: Size) -> Result<()> {
+    let system = rustix::system::sysinfo();
+    let total_mib = (system.totalram * u64::from(system.mem_unit)) >> 20;
+    require!(
+        u64::from(memory_mib) <= total_mib,
+        Unsupported,
+        "the VM asks for {memory_mib} MiB, and this host has {total_mib}; ask for less"
+    );
+    require!(vcpus <= MAX_VCPUS, Unsupported, "a VM has from 1 to {MAX_VCPUS} vCPUs, not {vcpus}");
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_id_can_name_no_other_path_and_no_qemu_option() {
+        assert!(check_id("k8s.io.Web_1-a").is_ok());
+        for id in
+            ["", ".", "..", "../x", "a/b", "a,debug-threads=on", "-a", "a b", "é", &"a".repeat(MAX_ID + 1)]
+        {
+            assert!(check_id(id).is_err(), "{id}");
+        }
+    }
+
+    #[test]
+    fn a_size_has_only_upper_limits() {
+        assert!(check_size(Size { memory_mib: 64, vcpus: MAX_VCPUS }).is_ok());
+        assert!(check_size(Size { memory_mib: u32::MAX, vcpus: 1 }).is_err());
+        assert!(check_size(Size { memory_mib: 64, vcpus: MAX_VCPUS + 1 }).is_err());
+    }
+}

@@ -1,0 +1,168 @@
+//! What a guest can ask of its host: the `GuestHost` service, and the relay upstream.
+//!
+//! A guest may be hostile. Its connections are counted, its messages are small, and its calls and
+//! connections are paced, so that it can keep only itself waiting.
+
+use std::{sync::Arc, time::Duration};
+
+use tcx_pki::{Result, refusal};
+use tcx_proto::{
+    Reply,
+    common::{Empty, Nonce, Signed, Version},
+    guest_host::{
+        LaunchData, Progress,
+        guest_host_server::{GuestHost, GuestHostServer},
+        progress::State,
+    },
+    ports::{self, HostPort},
+    reply,
+};
+use tcx_transport::deadline;
+use tokio::{sync::Mutex, task::JoinSet, time::Instant};
+use tonic::Request;
+
+use crate::{
+    host::Host,
+    vm::{Guest, Vm},
+    vsock::{Connection, Listener},
+};
+
+const MAX_MESSAGE: usize = 16 * 1024;
+
+#[derive(Clone, Copy)]
+struct Limits {
+    connections: usize,
+    /// The least time between two connections, and between two calls that cost something.
+    interval: Duration,
+}
+
+const CONTAINER_VM: Limits = Limits { connections: 8, interval: Duration::from_millis(20) };
+/// It works for every container VM at once.
+const ROOT_VM: Limits = Limits { connections: 256, interval: Duration::from_millis(1) };
+
+/// Listens for the VM's guest, until `tasks` is shut down.
+pub fn serve(host: &Arc<Host>, vm: &Arc<Vm>, tasks: &mut JoinSet<()>) -> Result<()> {
+    let (vsock, guest) = (vm.vsock(), vm.record().guest);
+    let limits = if guest == Guest::RootVm { ROOT_VM } else { CONTAINER_VM };
+    let listen = |port| Listener::new(vsock.bind(port)?, vsock.kernel_cid());
+
+    let service = Service { host: host.clone(), vm: vm.clone(), pace: Pace::new(limits.interval) };
+    let server = GuestHostServer::new(service).max_decoding_message_size(MAX_MESSAGE);
+    tasks.spawn(accept(listen(HostPort::Service)?, limits, move |io| {
+        tcx_transport::serve(io, server.clone(), None)
+    }));
+
+    let host = host.clone();
+    tasks.spawn(accept(listen(HostPort::Upstream)?, limits, move |io| relay(host.clone(), guest, io)));
+    Ok(())
+}
+
+async fn accept<F: Future<Output = ()> + Send + 'static>(
+    listener: Listener,
+    limits: Limits,
+    handle: impl Fn(Connection) -> F,
+) {
+    let (mut connections, pace) = (JoinSet::new(), Pace::new(limits.interval));
+    loop {
+        pace.wait().await;
+        let connection = listener.accept().await;
+        while connections.try_join_next().is_some() {}
+        if connections.len() < limits.connections {
+            connections.spawn(handle(connection));
+        }
+    }
+}
+
+async fn relay(host: Arc<Host>, guest: Guest, mut io: Connection) {
+    let upstream = async {
+        match guest {
+            Guest::Agent => host.root_vm.vsock().await?.connect(ports::ROOT_VM).await,
+            Guest::RootVm => Ok(Box::new(host.deploy.dial().await?) as Connection),
+        }
+    };
+    // The guest sees any failure as a closed connection, and reports it.
+    if let Ok(mut upstream) = deadline(host.config.boot_timeout, "the next link of the chain", upstream).await
+    {
+        let _ = tokio::io::copy_bidirectional(&mut io, &mut upstream).await;
+    }
+}
+
+struct Service {
+    host: Arc<Host>,
+    vm: Arc<Vm>,
+    pace: Pace,
+}
+
+#[tonic::async_trait]
+impl GuestHost for Service {
+    async fn hello(&self, request: Request<Version>) -> Reply<Version> {
+        reply(request.get_ref().agree())
+    }
+
+    async fn launch(&self, _: Request<Empty>) -> Reply<LaunchData> {
+        reply(Ok(LaunchData { root: self.host.credential.domain.der().into(), grant: Vec::new() }))
+    }
+
+    async fn time(&self, request: Request<Nonce>) -> Reply<Signed> {
+        self.pace.wait().await;
+        reply(self.host.deploy.time(request.into_inner()).await)
+    }
+
+    async fn report(&self, request: Request<Progress>) -> Reply<Empty> {
+        self.pace.wait().await;
+        let recorded = match request.into_inner().state {
+            Some(State::Ready(_)) => self.vm.report(Ok(())),
+            Some(State::Refused(refusal)) => self.vm.report(Err(refusal.into())),
+            None => Err(refusal!(Malformed, "the report has no state")),
+        };
+        reply(recorded.map(|()| Empty {}))
+    }
+}
+
+/// Lets callers through one at a time, an interval apart.
+struct Pace {
+    interval: Duration,
+    next: Mutex<Instant>,
+}
+
+impl Pace {
+    fn new(interval: Duration) -> Self {
+        Self { interval, next: Mutex::new(Instant::now()) }
+    }
+
+    async fn wait(&self) {
+        let mut next = self.next.lock().await;
+        tokio::time::sleep_until(*next).await;
+        *next = Instant::now() + self.interval;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+    use super::*;
+    use crate::socket;
+
+    #[tokio::test]
+    async fn a_guest_gets_no_more_connections_than_its_limit_and_no_faster() {
+        let dir = tempfile::tempdir().unwrap();
+        let path = dir.path().join("port");
+        let listener = Listener::new(socket::bind(&path).unwrap().into(), None).unwrap();
+        let limits = Limits { connections: 2, interval: Duration::from_millis(20) };
+        let started = Instant::now();
+        tokio::spawn(accept(listener, limits, |mut io| async move {
+            io.write_u8(1).await.unwrap();
+            let _ = io.read_u8().await;
+        }));
+
+        let (mut held, mut served) = (Vec::new(), Vec::new());
+        for _ in 0..3 {
+            let mut stream = socket::connect(&path).await.unwrap();
+            served.push(stream.read_u8().await.is_ok());
+            held.push(stream);
+        }
+        assert_eq!(served, [true, true, false]);
+        assert!(started.elapsed() >= limits.interval * 2);
+    }
+}

@@ -1,0 +1,59 @@
+//! Who this host is, and what all of its VMs share.
+
+use std::{
+    fs::DirBuilder,
+    os::unix::fs::DirBuilderExt,
+    path::{Path, PathBuf},
+};
+
+use tcx_client::HostIdentity;
+use tcx_pki::{Credential, Result, Token};
+
+use crate::{
+    config::Config, deploy::DeployLink, error::During, platform::Processor, root_vm::RootVm, user::User,
+};
+
+pub struct Host {
+    pub config: Config,
+    pub credential: Credential,
+    pub processor: Processor,
+    pub user: User,
+    pub deploy: DeployLink,
+    pub root_vm: RootVm,
+}
+
+pub async fn enrol(config: &Config, token: &Token) -> Result<()> {
+    private_directory(&config.state_dir)?;
+    let processor = Processor::open(config.platform, &config.state_dir)?;
+    let identity = HostIdentity::enrol(token, &processor.chip_id(), &identity_dir(config)).await?;
+    println!("This host is enrolled in domain {}.", identity.credential.domain.id().short());
+    Ok(())
+}
+
+impl Host {
+    pub fn load(config: Config) -> Result<Self> {
+        let processor = Processor::open(config.platform, &config.state_dir)?;
+        let identity = HostIdentity::load(&identity_dir(&config))?;
+        Ok(Self {
+            user: User::named(&config.qemu_user)?,
+            deploy: DeployLink::new(identity.owner.deploy_address.clone(), identity.credential.clone()),
+            credential: identity.credential,
+            root_vm: RootVm::default(),
+            processor,
+            config,
+        })
+    }
+}
+
+/// Makes a directory, and any missing parent, that only its owner can enter.
+pub fn private_directory(path: &Path) -> Result<()> {
+    DirBuilder::new()
+        .recursive(true)
+        .mode(0o700)
+        .create(path)
+        .during(format_args!("create {}", path.display()))
+}
+
+fn identity_dir(config: &Config) -> PathBuf {
+    config.state_dir.join("identity")
+}

@@ -1,0 +1,108 @@
+//! Keeping one Root VM alive.
+
+use std::{sync::Arc, time::Duration};
+
+use tcx_pki::{Refusal, Result};
+use tokio::{sync::watch, time::Instant};
+
+use crate::{
+    host::Host,
+    vm::{Guest, Phase, Record, Size, Vm},
+    vsock::Vsock,
+};
+
+const SIZE: Size = Size { memory_mib: 192, vcpus: 1 };
+const SHORTEST_PAUSE: Duration = Duration::from_millis(100);
+const LONGEST_PAUSE: Duration = Duration::from_secs(15);
+/// A Root VM that lived this long was not part of a crash loop.
+const STABLE: Duration = Duration::from_secs(30);
+
+/// What the container VMs may expect of their Root VM just now.
+#[derive(Default)]
+pub struct RootVm(watch::Sender<State>);
+
+#[derive(Clone, Default)]
+enum State {
+    #[default]
+    Starting,
+    Ready(Vsock),
+    /// It runs, and may still hold a certificate, but its latest attempt to get one failed.
+    Refused(Vsock, Refusal),
+    Failed(Refusal),
+}
+
+impl RootVm {
+    /// Returns as soon as it is known that no VM can be attested, with the reason.
+    pub async fn failure(&self) -> Refusal {
+        self.when(|state| match state {
+            State::Refused(_, refusal) => {
+                Some(refusal.clone().context("this host's Root VM is not attested"))
+            }
+            State::Failed(refusal) => Some(refusal.clone().context("this host's Root VM did not start")),
+            State::Starting | State::Ready(_) => None,
+        })
+        .await
+    }
+
+    /// Waits for a Root VM that is starting.
+    pub async fn vsock(&self) -> Result<Vsock> {
+        self.when(|state| match state {
+            State::Ready(vsock) | State::Refused(vsock, _) => Some(Ok(vsock.clone())),
+            State::Failed(refusal) => Some(Err(refusal.clone())),
+            State::Starting => None,
+        })
+        .await
+    }
+
+    async fn when<T>(&self, test: impl Fn(&State) -> Option<T>) -> T {
+        let mut states = self.0.subscribe();
+        loop {
+            if let Some(found) = test(&states.borrow_and_update()) {
+                return found;
+            }
+            // `self` holds the sender, so the channel is open.
+            let _ = states.changed().await;
+        }
+    }
+}
+
+/// Starts a Root VM, and another whenever it ends, until `shutdown`. A Root VM holds nothing that
+/// it cannot lose and is of no use without the Host Service, so each Host Service has its own.
+pub async fn keep_alive(host: &Arc<Host>, shutdown: impl Future<Output = ()>) {
+    let dir = host.config.state_dir.join("root-vm");
+    Vm::remove(&dir).await;
+    let mut shutdown = std::pin::pin!(shutdown);
+    let mut pause = SHORTEST_PAUSE;
+    loop {
+        host.root_vm.0.send_replace(State::Starting);
+        let started = Instant::now();
+        let vm =
+            Vm::launch(host.clone(), dir.clone(), Record::new(host, "root-vm", Guest::RootVm, SIZE, None));
+        tokio::select! {
+            () = follow(&host.root_vm, &vm) => {}
+            () = &mut shutdown => {
+                vm.stop();
+                vm.ended().await;
+                return;
+            }
+        }
+        pause = if started.elapsed() >= STABLE { SHORTEST_PAUSE } else { LONGEST_PAUSE.min(pause * 2) };
+        tokio::select! { () = tokio::time::sleep(pause) => {}, () = &mut shutdown => return }
+    }
+}
+
+/// Publishes the VM's phases until it ends.
+async fn follow(root_vm: &RootVm, vm: &Vm) {
+    let mut seen = Phase::Booting;
+    while !matches!(seen, Phase::Ended(_)) {
+        let phase = vm.when(|phase| (*phase != seen).then(|| phase.clone())).await;
+        root_vm.0.send_replace(match &phase {
+            Phase::Ready => State::Ready(vm.vsock()),
+            Phase::Refused(refusal) => State::Refused(vm.vsock(), refusal.clone()),
+            Phase::Ended(reason) if seen == Phase::Booting => State::Failed(reason.clone()),
+            // It did boot, so its successor is worth waiting for.
+            Phase::Ended(_) | Phase::Booting => State::Starting,
+        });
+        seen = phase;
+    }
+}

@@ -1,0 +1,108 @@
+//! Attaching disks and a network to a running VM.
+
+use std::{
+    collections::BTreeMap,
+    fs::File,
+    os::unix::fs::{MetadataExt, OpenOptionsExt},
+};
+
+use tcx_layer::{WRITABLE_SIZES_MIB, writable_disk_bytes};
+use tcx_pki::{Digest, Result, refusal, require};
+use tcx_proto::host::{Disks, attach_disks_request::Layer};
+
+use super::{Vm, launch::QMP_SOCKET};
+use crate::{error::During, qemu::Qmp, tap};
+
+const WRITABLE: &str = "writable.img";
+/// A guest numbers higher LUNs differently from QEMU.
+const MAX_DISKS: usize = 256;
+
+impl Vm {
+    /// A disk that is attached already keeps its LUN.
+    pub async fn attach_disks(&self, layers: &[Layer], writable_mib: u32) -> Result<Disks> {
+        let _turn = self.attaching.lock().await;
+        let record = self.record();
+        let mut new = BTreeMap::new();
+        for layer in layers {
+            layer.digest.parse::<Digest>()?;
+            if !record.luns.contains_key(&layer.digest) && !new.contains_key(&layer.digest) {
+                new.insert(layer.digest.clone(), open_layer(layer)?);
+            }
+        }
+        if !record.luns.contains_key(WRITABLE) {
+            new.insert(WRITABLE.into(), self.create_writable(writable_mib)?);
+        }
+        require!(
+            record.next_lun as usize + new.len() <= MAX_DISKS,
+            Unsupported,
+            "a VM can have {MAX_DISKS} disks; merge some of the image's layers"
+        );
+
+        self.update(|record| record.next_lun += new.len() as u32)?;
+        let mut qmp = Qmp::connect(&self.dir.join(QMP_SOCKET)).await?;
+        let mut luns = record.luns;
+        for (lun, (name, file)) in (record.next_lun..).zip(new) {
+            qmp.plug_disk(lun, &file, name == WRITABLE).await?;
+            luns.insert(name, lun);
+        }
+        let disks = Disks {
+            layer_luns: layers.iter().map(|layer| luns[&layer.digest]).collect(),
+            writable_lun: luns[WRITABLE],
+        };
+        self.update(|record| record.luns = luns).map(|()| disks)
+    }
+
+    /// Moves the tap into the network namespace at `path`, and gives its name.
+    pub async fn attach_network(&self, path: &str) -> Result<String> {
+        let _turn = self.attaching.lock().await;
+        let record = self.record();
+        let name = record.tap.ok_or_else(|| refusal!(Unsupported, "this VM has no network card"))?;
+        let namespace = open(path).during(format_args!("open the network namespace {path}"))?;
+        let inode = namespace.metadata().during("identify the network namespace")?.ino();
+        match record.tap_namespace {
+            Some(present) => {
+                require!(present == inode, OutOfOrder, "the VM is attached to another network namespace")
+            }
+            None => {
+                tap::move_to(&name, &namespace).await?;
+                self.update(|record| record.tap_namespace = Some(inode))?;
+            }
+        }
+        Ok(name)
+    }
+
+    fn create_writable(&self, mib: u32) -> Result<File> {
+        require!(
+            WRITABLE_SIZES_MIB.contains(&mib),
+            Unsupported,
+            "a writable disk has one of {WRITABLE_SIZES_MIB:?} MiB, not {mib}"
+        );
+        let file = File::options()
+            .read(true)
+            .write(true)
+            .create(true)
+            .truncate(true)
+            .mode(0o600)
+            .open(self.dir.join(WRITABLE));
+        file.and_then(|file| file.set_len(writable_disk_bytes(u64::from(mib) << 20)).map(|()| file))
+            .during("create the writable disk")
+    }
+}
+
+fn open_layer(layer: &Layer) -> Result<File> {
+    let file = open(&layer.path).map_err(|e| {
+        refusal!(BadLayer, "the Host Service cannot open layer {} at {}: {e}", layer.digest, layer.path)
+    })?;
+    require!(
+        file.metadata().is_ok_and(|metadata| metadata.is_file()),
+        BadLayer,
+        "layer {} is not a regular file",
+        layer.digest
+    );
+    Ok(file)
+}
+
+/// Does not wait, whatever is at `path`.
+fn open(path: &str) -> std::io::Result<File> {
+    File::options().read(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path)
+}

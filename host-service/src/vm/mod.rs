@@ -1,0 +1,244 @@
+//! One VM, and its lifecycle.
+//!
+//! ```text
+//!  launch ─► Booting ─► Ready ◄─ adopt
+//!               │        ▲ │
+//!               │        │ ▼ (only the Root VM: it keeps trying)
+//!               ├────► Refused
+//!               ▼
+//!             Ended ◄─ from any phase: released, refused, timed out, or a process ended
+//! ```
+//!
+//! One task owns each VM's processes and directory. Whatever ends the VM, that task removes
+//! them all, and only then announces `Ended`.
+
+mod console;
+mod devices;
+mod launch;
+mod processes;
+mod record;
+
+use std::{
+    fs, future,
+    path::{Path, PathBuf},
+    sync::{Arc, Mutex, PoisonError},
+};
+
+use tcx_pki::{Refusal, Result, refusal};
+use tokio::{
+    sync::{Notify, watch},
+    task::JoinSet,
+};
+
+pub use self::record::{Guest, Record, Size};
+use self::{console::Console, processes::Processes};
+use crate::{guest_api, host::Host, process::Process, vsock::Vsock};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Phase {
+    Booting,
+    Ready,
+    Refused(Refusal),
+    Ended(Refusal),
+}
+
+pub struct Vm {
+    dir: PathBuf,
+    record: Mutex<Record>,
+    phase: watch::Sender<Phase>,
+    stop: Notify,
+    /// Held while a device is being attached.
+    attaching: tokio::sync::Mutex<()>,
+}
+
+/// What the owning task must take down.
+#[derive(Default)]
+struct Parts {
+    processes: Processes,
+    console: Option<Console>,
+    services: JoinSet<()>,
+}
+
+impl Vm {
+    /// Starts a VM in `dir`, which must not exist. A failure shows as [`Phase::Ended`].
+    pub fn launch(host: Arc<Host>, dir: PathBuf, record: Record) -> Arc<Self> {
+        let vm = Self::new(dir, record, Phase::Booting);
+        tokio::spawn(vm.clone().own(host, None));
+        vm
+    }
+
+    /// Takes over the VM in `dir` if it was attested and is whole. Otherwise removes what is there.
+    pub async fn adopt(host: Arc<Host>, dir: PathBuf) -> Option<Arc<Self>> {
+        let processes = Processes::recorded(&dir);
+        let Some(record) = Record::load(&dir).filter(|record| record.ready && processes.are_all_of(record))
+        else {
+            Self::remove(&dir).await;
+            return None;
+        };
+        let vm = Self::new(dir, record, Phase::Ready);
+        tokio::spawn(vm.clone().own(host, Some(processes)));
+        Some(vm)
+    }
+
+    /// Ends any process that `dir` records, and removes it.
+    pub async fn remove(dir: &Path) {
+        Processes::recorded(dir).kill().await;
+        remove_directory(dir).await;
+    }
+
+    pub fn record(&self) -> Record {
+        self.record.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+
+    /// Changes the record, on disk first.
+    pub fn update(&self, change: impl FnOnce(&mut Record)) -> Result<()> {
+        let mut record = self.record.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut changed = record.clone();
+        change(&mut changed);
+        changed.save(&self.dir)?;
+        *record = changed;
+        Ok(())
+    }
+
+    pub fn vsock(&self) -> Vsock {
+        let record = self.record();
+        record.cid.map_or_else(
+            || Vsock::Backend { dir: self.dir.join("vsock"), user: record.user },
+            |cid| Vsock::Kernel { cid },
+        )
+    }
+
+    pub fn phase(&self) -> Phase {
+        self.phase.borrow().clone()
+    }
+
+    /// Waits for a phase in which `test` finds something.
+    pub async fn when<T>(&self, test: impl Fn(&Phase) -> Option<T>) -> T {
+        let mut phases = self.phase.subscribe();
+        loop {
+            if let Some(found) = test(&phases.borrow_and_update()) {
+                return found;
+            }
+            // `self` holds the sender, so the channel is open.
+            let _ = phases.changed().await;
+        }
+    }
+
+    /// Waits until nothing of the VM is left, and gives the reason.
+    pub async fn ended(&self) -> Refusal {
+        self.when(|phase| if let Phase::Ended(reason) = phase { Some(reason.clone()) } else { None }).await
+    }
+
+    pub fn stop(&self) {
+        self.stop.notify_one();
+    }
+
+    /// Takes the guest's word on its latest attempt to get a certificate.
+    pub fn report(&self, outcome: Result<()>) -> Result<()> {
+        let Record { id, guest, ready, .. } = self.record();
+        if outcome.is_ok() && !ready {
+            self.update(|record| record.ready = true)?;
+        }
+        let next = outcome.map_or_else(Phase::Refused, |()| Phase::Ready);
+        self.phase.send_if_modified(|phase| {
+            // A container VM runs on when a renewal fails, and tells its own callers.
+            let changes = match phase {
+                Phase::Booting => true,
+                Phase::Ready | Phase::Refused(_) => guest == Guest::RootVm && *phase != next,
+                Phase::Ended(_) => false,
+            };
+            if changes {
+                match &next {
+                    Phase::Refused(refusal) => tracing::warn!("VM {id} was refused: {refusal}"),
+                    _ => tracing::info!("VM {id} is attested"),
+                }
+                *phase = next;
+            }
+            changes
+        });
+        Ok(())
+    }
+
+    fn new(dir: PathBuf, record: Record, phase: Phase) -> Arc<Self> {
+        Arc::new(Self {
+            dir,
+            record: Mutex::new(record),
+            phase: watch::Sender::new(phase),
+            stop: Notify::new(),
+            attaching: Default::default(),
+        })
+    }
+
+    async fn own(self: Arc<Self>, host: Arc<Host>, adopted: Option<Processes>) {
+        let is_new = adopted.is_none();
+        let mut parts = Parts { processes: adopted.unwrap_or_default(), ..Parts::default() };
+        let reason = tokio::select! {
+            biased;
+            reason = self.failure_to_boot(&host) => reason,
+            () = self.stop.notified() => refusal!(NotFound, "the VM was released"),
+            () = self.lessee_ended() => refusal!(NotFound, "the VM was released, because its shim ended"),
+            Err(reason) = self.run(&host, &mut parts, is_new) => reason,
+        };
+        let id = self.record().id;
+        parts.processes.kill().await;
+        parts.services.shutdown().await;
+        if let Some(console) = parts.console {
+            console.keep(&host.config.state_dir.join("debug"), &id).await;
+        }
+        let _no_more_devices = self.attaching.lock().await;
+        remove_directory(&self.dir).await;
+        tracing::info!("VM {id} ended: {reason}");
+        self.phase.send_replace(Phase::Ended(reason));
+    }
+
+    async fn run(
+        self: &Arc<Self>,
+        host: &Arc<Host>,
+        parts: &mut Parts,
+        is_new: bool,
+    ) -> Result<std::convert::Infallible> {
+        if is_new {
+            launch::start(host, self, parts).await?;
+        } else {
+            guest_api::serve(host, self, &mut parts.services)?;
+            parts.console = Console::resume(&self.dir).await;
+        }
+        Err(parts.processes.first_ending().await)
+    }
+
+    /// Returns only if the guest does not come up.
+    async fn failure_to_boot(&self, host: &Host) -> Refusal {
+        let limit = host.config.boot_timeout;
+        match tokio::time::timeout(
+            limit,
+            self.when(|phase| (*phase != Phase::Booting).then(|| phase.clone())),
+        )
+        .await
+        {
+            Err(_) => refusal!(
+                GuestFailed,
+                "the VM was not attested within {} s; if the host is merely slow, raise its boot_timeout",
+                limit.as_secs()
+            ),
+            Ok(Phase::Refused(refusal)) if self.record().guest == Guest::Agent => refusal,
+            Ok(_) => future::pending().await,
+        }
+    }
+
+    async fn lessee_ended(&self) {
+        let Some(lessee) = self.record().lessee else { return future::pending().await };
+        if let Some(process) = Process::find(&lessee) {
+            process.ended().await;
+        }
+    }
+}
+
+async fn remove_directory(dir: &Path) {
+    let owned = dir.to_owned();
+    // Freeing a large writable disk takes a while.
+    if let Ok(Err(e)) = tokio::task::spawn_blocking(|| fs::remove_dir_all(owned)).await
+        && e.kind() != std::io::ErrorKind::NotFound
+    {
+        tracing::error!("cannot remove {}: {e}", dir.display());
+    }
+}

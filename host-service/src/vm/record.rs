@@ -1,0 +1,120 @@
+//! `vm.json`: all that a later Host Service needs to adopt a VM.
+
+use std::{collections::BTreeMap, fs, path::Path, time::SystemTime};
+
+use serde::{Deserialize, Serialize};
+use tcx_pki::{Result, Time};
+use tcx_proto::host;
+
+use crate::{error::During, host::Host, platform::Platform, process::Identity, tap, user::User};
+
+const FILE: &str = "vm.json";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Guest {
+    Agent,
+    RootVm,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Size {
+    pub memory_mib: u32,
+    pub vcpus: u32,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Record {
+    pub id: String,
+    pub guest: Guest,
+    pub platform: Platform,
+    pub size: Size,
+    pub user: User,
+    pub created: Time,
+    /// The process with whose end the VM ends.
+    pub lessee: Option<Identity>,
+    /// Under the kernel's vhost-vsock.
+    pub cid: Option<u32>,
+    pub tap: Option<String>,
+    /// The inode of the namespace that the tap was moved to.
+    pub tap_namespace: Option<u64>,
+    /// Whether the guest has been attested.
+    pub ready: bool,
+    /// By layer digest, or the writable disk's name.
+    pub luns: BTreeMap<String, u32>,
+    /// LUNs below this may be in use, even if a crash kept them out of `luns`.
+    pub next_lun: u32,
+    pub labels: Labels,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Labels {
+    pub owner: String,
+    pub grant: String,
+    pub mode: String,
+    pub image: String,
+}
+
+impl Record {
+    pub fn new(host: &Host, id: &str, guest: Guest, size: Size, lessee: Option<Identity>) -> Self {
+        Self {
+            id: id.into(),
+            guest,
+            platform: host.config.platform,
+            size,
+            user: host.user,
+            created: SystemTime::now().into(),
+            lessee,
+            cid: None,
+            tap: (guest == Guest::Agent).then(tap::fresh_name),
+            tap_namespace: None,
+            ready: false,
+            luns: BTreeMap::new(),
+            next_lun: 0,
+            labels: Labels::default(),
+        }
+    }
+
+    pub fn load(dir: &Path) -> Option<Self> {
+        serde_json::from_slice(&fs::read(dir.join(FILE)).ok()?).ok()
+    }
+
+    /// Atomic, but not synced: no VM survives what loses the page cache.
+    pub fn save(&self, dir: &Path) -> Result<()> {
+        let draft = dir.join("vm.json.new");
+        let json = serde_json::to_vec_pretty(self).during("describe the VM")?;
+        fs::write(&draft, json)
+            .and_then(|()| fs::rename(&draft, dir.join(FILE)))
+            .during(format_args!("write {}", dir.join(FILE).display()))
+    }
+}
+
+impl Guest {
+    /// Its directory under `guests`.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Agent => "agent",
+            Self::RootVm => "root-vm",
+        }
+    }
+}
+
+impl From<Record> for host::Vm {
+    fn from(record: Record) -> Self {
+        let Labels { owner, grant, mode, image } = record.labels;
+        Self {
+            id: record.id,
+            platform: record.platform.to_string(),
+            memory_mib: record.size.memory_mib,
+            vcpus: record.size.vcpus,
+            created: record.created.0,
+            labels: Some(host::Labels { owner, grant, mode, image }),
+        }
+    }
+}
+
+impl From<host::Labels> for Labels {
+    fn from(host::Labels { owner, grant, mode, image }: host::Labels) -> Self {
+        Self { owner, grant, mode, image }
+    }
+}

@@ -1,0 +1,126 @@
+//! The commands with which containerd starts a shim, and cleans up after one.
+//!
+//! `containerd_shim::run` speaks only version 3 of the task API, which containerd 1.7 rejects.
+//! Version 2 has the same messages, and every containerd accepts it.
+
+use std::{
+    fs::{self, File},
+    io::{self, Write},
+    os::{
+        fd::{AsFd, OwnedFd},
+        unix::{
+            fs::OpenOptionsExt,
+            net::{UnixListener, UnixStream},
+            process::CommandExt,
+        },
+    },
+    path::{Path, PathBuf},
+    process::{Command, Stdio},
+    sync::Arc,
+    time::SystemTime,
+};
+
+use anyhow::{Context, Result, ensure};
+use containerd_shim::Flags;
+use containerd_shim_protos::{
+    api::DeleteResponse,
+    protobuf::{Message, MessageField},
+    shim_async::create_task,
+    ttrpc::asynchronous::{Server, transport::Listener},
+    types::introspection::RuntimeInfo,
+};
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::{
+    RUNTIME, config::Config, container::KILLED, events::Events, image, sandbox::Sandbox, service::Service, vm,
+};
+
+pub const SERVE: &str = "serve";
+
+const TASK_SERVICE: &str = "containerd.task.v2.Task";
+
+/// Starts the daemon, and prints its address. containerd reads until both outputs close.
+pub fn start(flags: &Flags) -> Result<()> {
+    let socket = socket_path(flags);
+    let address = format!("unix://{}", socket.display());
+    ensure!(UnixStream::connect(&socket).is_err(), "container {} has a shim already", flags.id);
+    remove_socket(&socket)?;
+    fs::create_dir_all(socket.parent().unwrap_or(&socket))?;
+    let listener = UnixListener::bind(&socket).with_context(|| format!("cannot listen on {address}"))?;
+    fs::write("address", &address).context("cannot write the bundle's address file")?;
+
+    // Neither a missing nor a stalled reader of the log may stop the shim.
+    let log = File::options().read(true).write(true).custom_flags(libc::O_NONBLOCK).open("log");
+    Command::new(std::env::current_exe()?)
+        .args(["-namespace", &flags.namespace, "-id", &flags.id, "-address", &flags.address, SERVE])
+        .stdin(OwnedFd::from(listener))
+        .stdout(Stdio::null())
+        .stderr(log.map_or_else(|_| Stdio::null(), Stdio::from))
+        .process_group(0)
+        .spawn()
+        .context("cannot start the shim's daemon")?;
+    print(serde_json::json!({ "version": 2, "address": address, "protocol": "ttrpc" }).to_string().as_bytes())
+}
+
+/// The daemon. Its standard input is the listening socket.
+pub async fn serve(flags: &Flags) -> Result<()> {
+    tracing_subscriber::fmt().with_writer(io::stderr).log_internal_errors(false).with_target(false).init();
+    // Containers outlive containerd, even if what stops it signals its children too.
+    let _ignored = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let listener = UnixListener::from(io::stdin().as_fd().try_clone_to_owned()?);
+
+    let events = Events::start(
+        std::env::var("TTRPC_ADDRESS").context("containerd did not set TTRPC_ADDRESS")?,
+        flags.namespace.clone(),
+    );
+    let sandbox = Sandbox::new(vm::id(&flags.namespace, &flags.id), events.clone());
+    let methods = create_task(Arc::new(Service(sandbox.clone()))).into_values();
+    let mut server = Server::new()
+        .add_listener(Listener::try_from(listener)?)
+        .register_service(methods.map(|task| (TASK_SERVICE.into(), task)).collect());
+    server.start().await?;
+
+    sandbox.closed().await;
+    events.flush().await;
+    server.shutdown().await?;
+    remove_socket(&socket_path(flags))
+}
+
+/// Removes what a shim may have left, however it ended.
+pub async fn delete(flags: &Flags) -> Result<()> {
+    // A Host Service that is away finds the shim gone when it returns, and ends the VM then.
+    if let Err(error) =
+        async { vm::release(&Config::load()?.socket(), &vm::id(&flags.namespace, &flags.id)).await }.await
+    {
+        eprintln!("{RUNTIME}: {error:#}");
+    }
+    let bundle = if flags.bundle.is_empty() { std::env::current_dir()? } else { flags.bundle.clone().into() };
+    image::unmount(&bundle)?;
+    remove_socket(&socket_path(flags))?;
+    let exited_at = MessageField::some(SystemTime::now().into());
+    print(&DeleteResponse { exit_status: KILLED, exited_at, ..Default::default() }.write_to_bytes()?)
+}
+
+pub fn info() -> Result<()> {
+    print(&RuntimeInfo { name: RUNTIME.into(), ..Default::default() }.write_to_bytes()?)
+}
+
+fn socket_path(flags: &Flags) -> PathBuf {
+    containerd_shim::socket_address(&flags.address, &flags.namespace, &flags.id)
+        .trim_start_matches("unix://")
+        .into()
+}
+
+fn remove_socket(path: &Path) -> Result<()> {
+    match fs::remove_file(path) {
+        Err(e) if e.kind() != io::ErrorKind::NotFound => {
+            Err(e).with_context(|| format!("cannot remove {}", path.display()))
+        }
+        _ => Ok(()),
+    }
+}
+
+fn print(answer: &[u8]) -> Result<()> {
+    let mut stdout = io::stdout();
+    stdout.write_all(answer).and_then(|()| stdout.flush()).context("cannot answer containerd")
+}

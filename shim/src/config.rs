@@ -1,0 +1,46 @@
+//! The shim's part of the Host Service's configuration file, which that service checks in full.
+
+use std::{fs, path::PathBuf};
+
+use anyhow::{Context, Result};
+use serde::Deserialize;
+
+#[derive(Deserialize)]
+#[serde(default)]
+pub struct Config {
+    state_dir: PathBuf,
+    run_dir: PathBuf,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self { state_dir: "/var/lib/tcx".into(), run_dir: "/run/tcx".into() }
+    }
+}
+
+impl Config {
+    pub fn load() -> Result<Self> {
+        let path =
+            PathBuf::from(std::env::var_os("TCX_HOST_CONFIG").unwrap_or_else(|| "/etc/tcx/host.toml".into()));
+        // Docker takes an error that says "no such file or directory" for a missing command.
+        anyhow::ensure!(
+            path.exists(),
+            "{} is missing; set up the Host Service on this machine first",
+            path.display()
+        );
+        let read = || anyhow::Ok(toml::from_str(&fs::read_to_string(&path)?)?);
+        read().with_context(|| format!("cannot read {}", path.display()))
+    }
+
+    pub fn socket(&self) -> PathBuf {
+        self.run_dir.join("host.sock")
+    }
+
+    pub fn identity_dir(&self) -> PathBuf {
+        self.state_dir.join("identity")
+    }
+
+    pub fn layer_cache(&self) -> PathBuf {
+        self.state_dir.join("layers")
+    }
+}

@@ -1,0 +1,97 @@
+//! An ordinary image's layers, converted to public disks.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result};
+use futures_util::{StreamExt, TryStreamExt, stream};
+use tcx_image::convert::{self, Cache};
+use tcx_layer::Layer;
+
+use super::overlay::Overlay;
+
+/// A directory that is one layer.
+#[derive(Debug, PartialEq, Eq)]
+enum Source {
+    /// Part of the image: it never changes, and other containers share it.
+    Shared(PathBuf),
+    Private(PathBuf),
+}
+
+/// The layers of `root` and their disk files, lowest first.
+pub async fn convert(cache_dir: PathBuf, bundle: PathBuf, root: PathBuf) -> Result<Vec<(Layer, PathBuf)>> {
+    let mountinfo = fs::read("/proc/self/mountinfo").context("cannot list the mounts")?;
+    let sources = sources(Overlay::at(&root, &mountinfo), root)?;
+    Cache::open(&cache_dir)?;
+    // The bundle is in memory, and containerd links a directory on disk into it.
+    let scratch = Some(bundle.join("work")).filter(|work| work.is_dir()).unwrap_or(bundle);
+
+    let conversions = sources.into_iter().enumerate().map(|(index, source)| {
+        let (cache_dir, disk) = (cache_dir.clone(), scratch.join(format!("tcx-layer-{index}")));
+        let work = move || match source {
+            Source::Shared(dir) => Cache::open(&cache_dir)?.layer(&dir),
+            Source::Private(dir) => Ok((convert::directory(&dir, &disk)?, disk)),
+        };
+        async { tokio::task::spawn_blocking(work).await? }
+    });
+    let conversions: Vec<_> = conversions.collect();
+    let layers = stream::iter(conversions)
+        .buffered(std::thread::available_parallelism().map_or(1, usize::from))
+        .try_collect()
+        .await?;
+
+    tokio::task::spawn_blocking(move || {
+        if let Err(error) = Cache::open(&cache_dir).and_then(|cache| cache.prune()) {
+            tracing::warn!("cannot prune the layer cache: {error:#}");
+        }
+    });
+    Ok(layers)
+}
+
+fn sources(overlay: Option<Overlay>, root: PathBuf) -> Result<Vec<Source>> {
+    let whole = || Ok(vec![Source::Private(root.clone())]);
+    let Some(overlay) = overlay else { return whole() };
+    let Some(Overlay { lower, upper }) = overlay.resolve(&root) else { return whole() };
+
+    let is_dockers_init = |dir: &Path| {
+        dir.parent().is_some_and(|parent| parent.as_os_str().as_encoded_bytes().ends_with(b"-init"))
+    };
+    let mut sources: Vec<_> = lower
+        .into_iter()
+        .rev()
+        .map(|dir| if is_dockers_init(&dir) { Source::Private(dir) } else { Source::Shared(dir) })
+        .collect();
+    if let Some(upper) = upper
+        && fs::read_dir(&upper).with_context(|| format!("cannot list {}", upper.display()))?.next().is_some()
+    {
+        sources.push(Source::Private(upper));
+    }
+    Ok(sources)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_images_own_layers_are_shared() {
+        let home = tempfile::tempdir().unwrap();
+        let at = |path: &str| home.path().canonicalize().unwrap().join(path);
+        for dir in ["base/diff", "c-init/diff", "c/diff", "c/merged", "l"] {
+            fs::create_dir_all(at(dir)).unwrap();
+        }
+        std::os::unix::fs::symlink("../c-init/diff", at("l/I")).unwrap();
+        // With many layers, Docker mounts from its own directory, by relative paths.
+        let found = |top: &str| {
+            let overlay = Overlay { lower: vec![top.into(), at("base/diff")], upper: Some("c/diff".into()) };
+            sources(Some(overlay), at("c/merged")).unwrap()
+        };
+
+        assert_eq!(found("l/I"), [Source::Shared(at("base/diff")), Source::Private(at("c-init/diff"))]);
+        fs::write(at("c/diff/copied"), "").unwrap();
+        assert_eq!(found("l/I")[2], Source::Private(at("c/diff")));
+        assert_eq!(found("l/gone"), [Source::Private(at("c/merged"))]);
+    }
+}

@@ -1,0 +1,163 @@
+//! Creating a sandbox's first container: acquire, attach, bind.
+
+use std::{fs, path::Path};
+
+use anyhow::{Context, Result, bail};
+use containerd_shim_protos::api::CreateTaskRequest;
+use serde_json::json;
+use tcx_client::{HostIdentity, Identity};
+use tcx_pki::Envelope;
+use tcx_policy::ContainerRequest;
+use tcx_proto::{
+    agent::{AttachWritable, Create, request::Call, response::Answer},
+    common::{
+        SecretBytes, Selector,
+        selector::{Choice, Stored},
+    },
+    host::{Labels, attach_disks_request::Layer},
+};
+use tokio::sync::watch;
+
+use super::Shared;
+use crate::{
+    config::Config,
+    container::{Container, State},
+    error::unimplemented,
+    holder::Holder,
+    hooks,
+    image::{self, Sealed},
+    spec::Plan,
+    stdio::{self, Paths, Streams},
+    vm::Vm,
+};
+
+/// What the agent is to run, and on whose word. The modes differ only in how they make this.
+struct Workload {
+    selector: Selector,
+    manifest: Vec<u8>,
+    key: Option<SecretBytes>,
+    request: ContainerRequest,
+    disks: Vec<Layer>,
+}
+
+/// After a failure, the caller releases the VM and unmounts the root.
+pub async fn first_container(vm_id: &str, task: &CreateTaskRequest) -> Result<(Container, Shared, Streams)> {
+    if !task.checkpoint.is_empty() {
+        return Err(unimplemented("restoring a checkpoint"));
+    }
+    let bundle = Path::new(&task.bundle);
+    let config = Config::load()?;
+    let mut plan =
+        Plan::parse(&fs::read(bundle.join("config.json")).context("cannot read the bundle's config.json")?)?;
+    let paths = Paths {
+        stdin: task.stdin.clone(),
+        stdout: task.stdout.clone(),
+        stderr: task.stderr.clone(),
+        terminal: task.terminal,
+    };
+    plan.request.stdin = !paths.stdin.is_empty();
+    plan.request.terminal = paths.terminal;
+    let (streams, holds) = stdio::open(&paths)?;
+
+    let root = image::mount(bundle, &plan.root, &task.rootfs).await?;
+    let sealed = Sealed::open(&root)?;
+    let owner = match (&sealed, &plan.grant) {
+        (Some(_), _) => None,
+        (None, None) => Some(HostIdentity::load(&config.identity_dir())?.owner),
+        (None, Some(_)) => bail!(
+            "io.tcx.grant names a grant, and this image is not sealed; run the image that `tcx image seal` made"
+        ),
+    };
+    let workload = async {
+        match (&sealed, &owner) {
+            (Some(sealed), _) => Ok(granted(sealed, &plan)),
+            (None, owner) => {
+                local(owner.as_ref().context("this host has no owner")?, &config, bundle, &root, &plan).await
+            }
+        }
+    };
+
+    let holder = Holder::spawn(plan.network_namespace.as_deref())?;
+    let state = json!({
+        "ociVersion": "1.1.0", "id": task.id, "status": "creating", "pid": holder.pid, "bundle": bundle, "annotations": plan.annotations,
+    });
+    let socket = config.socket();
+    let (vm, workload, ()) = tokio::try_join!(
+        Vm::acquire(&socket, vm_id, plan.sizes, owner.as_ref()),
+        workload,
+        hooks::run(&plan.hooks, &state)
+    )?;
+    install(&vm, &task.id, workload, plan.sizes.disk_mib).await?;
+
+    let container = Container {
+        id: task.id.clone(),
+        bundle: bundle.into(),
+        plan,
+        pid: holder.pid,
+        stdio: paths,
+        holds,
+        state: watch::Sender::new(State::Created),
+        abandoned: watch::Sender::new(None),
+    };
+    Ok((container, Shared { vm, holder }, streams))
+}
+
+fn granted(sealed: &Sealed, plan: &Plan) -> Workload {
+    let stored = Stored { image: sealed.id.0.into(), grant: plan.grant.clone().unwrap_or_default() };
+    Workload {
+        selector: Selector { choice: Some(Choice::Stored(stored)) },
+        manifest: sealed.manifest.clone(),
+        key: None,
+        request: plan.request.clone(),
+        disks: sealed.disks(),
+    }
+}
+
+async fn local(
+    owner: &Identity,
+    config: &Config,
+    bundle: &Path,
+    root: &Path,
+    plan: &Plan,
+) -> Result<Workload> {
+    let converted = image::convert(config.layer_cache(), bundle.into(), root.into()).await?;
+    let disks = converted
+        .iter()
+        .map(|(layer, path)| Layer { digest: layer.digest.to_string(), path: path.display().to_string() })
+        .collect();
+    let one_off = owner.one_off(
+        converted.into_iter().map(|(layer, _)| layer).collect(),
+        plan.request.clone(),
+        plan.seccomp.clone(),
+    )?;
+    Ok(Workload {
+        selector: one_off.selector,
+        manifest: one_off.manifest,
+        key: Some(one_off.key),
+        request: one_off.request,
+        disks,
+    })
+}
+
+async fn install(vm: &Vm, container: &str, workload: Workload, disk_mib: u32) -> Result<()> {
+    let Workload { selector, manifest, key, request, disks } = workload;
+    // Disks first: a host that cannot attach them must not use up one of the grant's binds.
+    let disks = vm.attach_disks(disks, disk_mib).await?;
+    let Some(Answer::Bound(bound)) = vm.call(Call::Bind(selector)).await? else {
+        bail!("the VM's agent did not say what it was bound to");
+    };
+    let image = Envelope::parse(&manifest)?.digest().to_string();
+    vm.label(Labels { owner: bound.owner, grant: bound.grant, mode: bound.mode, image }).await?;
+
+    vm.call(Call::AttachWritable(AttachWritable { lun: disks.writable_lun, size_mib: disk_mib })).await?;
+    let request = serde_json::to_vec(&request)?;
+    let create = Create {
+        container: container.into(),
+        granted_as: String::new(),
+        manifest,
+        layer_luns: disks.layer_luns,
+        request,
+        key,
+    };
+    vm.call(Call::Create(create)).await.map(drop)
+}

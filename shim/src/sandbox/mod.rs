@@ -1,0 +1,234 @@
+//! A sandbox: one VM, one network namespace, and the containers in them.
+//!
+//! ```text
+//!  create ─► Created ─ start ─► Running ─ exit and end of output ─► Stopped ─► delete
+//!               └──────────────────┴─ the VM ends, or is given up ────▲
+//! ```
+//!
+//! Each arrow is taken while holding the sandbox's one turn, and publishes its event before giving
+//! the turn up, so events are in order. Questions and signals change nothing, and take no turn.
+
+mod create;
+mod supervise;
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    time::Duration,
+};
+
+use anyhow::{Result, ensure};
+use containerd_shim_protos::{
+    api::CreateTaskRequest,
+    events::task::{TaskCreate, TaskDelete, TaskIO, TaskStart},
+    protobuf::MessageField,
+};
+use tcx_proto::agent::{Kill, Resize, request::Call};
+use tokio::sync::Notify;
+
+use crate::{
+    config::Config,
+    container::{Abandoned, Container, Exit, State},
+    error::{not_found, out_of_order, unimplemented},
+    events::Events,
+    holder::Holder,
+    image, network,
+    vm::{self, Vm},
+};
+
+/// How long a guest has to accept a signal. After that, SIGKILL ends its VM.
+const SIGNAL_TIMEOUT: Duration = Duration::from_secs(8);
+
+pub struct Sandbox {
+    vm_id: String,
+    events: Events,
+    turn: tokio::sync::Mutex<()>,
+    members: Mutex<HashMap<String, Member>>,
+    closed: Notify,
+}
+
+#[derive(Clone)]
+struct Member {
+    container: Arc<Container>,
+    shared: Arc<Shared>,
+}
+
+/// What the first container brings into being, and the last takes away.
+struct Shared {
+    vm: Vm,
+    holder: Holder,
+}
+
+impl Sandbox {
+    pub fn new(vm_id: String, events: Events) -> Arc<Self> {
+        Arc::new(Self {
+            vm_id,
+            events,
+            turn: Default::default(),
+            members: Mutex::default(),
+            closed: Notify::new(),
+        })
+    }
+
+    pub fn container(&self, id: &str) -> Result<Arc<Container>> {
+        Ok(self.member(id)?.container)
+    }
+
+    pub async fn create(self: Arc<Self>, request: CreateTaskRequest) -> Result<u32> {
+        let _turn = self.turn.lock().await;
+        if !self.members().is_empty() {
+            return Err(unimplemented("a second container in one VM"));
+        }
+        let (container, shared, streams) = match create::first_container(&self.vm_id, &request).await {
+            Ok(created) => created,
+            Err(error) => {
+                self.release_vm().await;
+                warn_if_failed(image::unmount(request.bundle.as_ref()));
+                return Err(error);
+            }
+        };
+        let pid = container.pid;
+        let member = Member { container: Arc::new(container), shared: Arc::new(shared) };
+        self.members().insert(request.id.clone(), member.clone());
+        tokio::spawn(supervise::supervise(self.clone(), member, streams));
+
+        let CreateTaskRequest { id, bundle, rootfs, stdin, stdout, stderr, terminal, .. } = request;
+        let io = MessageField::some(TaskIO { stdin, stdout, stderr, terminal, ..Default::default() });
+        self.events.publish(TaskCreate { container_id: id, bundle, rootfs, io, pid, ..Default::default() });
+        Ok(pid)
+    }
+
+    pub async fn start(self: Arc<Self>, id: String) -> Result<u32> {
+        let turn = self.turn.lock().await;
+        let Member { container, shared } = self.member(&id)?;
+        match container.state() {
+            State::Created => {}
+            State::Running => return Ok(container.pid),
+            State::Stopped(_) => return Err(out_of_order(format!("container {id} has stopped"))),
+        }
+        let started = tokio::select! {
+            started = start(&container, &shared) => started,
+            _ = container.when_abandoned() => Err(out_of_order(format!("container {id} was killed as it started"))),
+        };
+        if let Err(error) = started {
+            container.abandon(Abandoned::NeverRan);
+            drop(turn);
+            container.exited().await;
+            return Err(error);
+        }
+        container.state.send_replace(State::Running);
+        self.events.publish(TaskStart { container_id: id, pid: container.pid, ..Default::default() });
+        Ok(container.pid)
+    }
+
+    pub async fn delete(self: Arc<Self>, id: String) -> Result<(u32, Exit)> {
+        let Member { container, shared } = self.member(&id)?;
+        match container.state() {
+            State::Running => return Err(out_of_order(format!("container {id} is running; stop it first"))),
+            State::Created => container.abandon(Abandoned::NeverRan),
+            State::Stopped(_) => {}
+        }
+        let exit = container.exited().await;
+
+        let _turn = self.turn.lock().await;
+        self.member(&id)?;
+        self.release_vm().await;
+        if container.plan.network_namespace.is_some() {
+            warn_if_failed(network::leave(&shared.holder.namespace()).await);
+        }
+        shared.holder.stop().await;
+        image::unmount(&container.bundle)?;
+        self.members().remove(&id);
+
+        let exited_at = MessageField::some(exit.at.into());
+        self.events.publish(TaskDelete {
+            container_id: id,
+            pid: container.pid,
+            exit_status: exit.status,
+            exited_at,
+            ..Default::default()
+        });
+        Ok((container.pid, exit))
+    }
+
+    pub async fn kill(&self, id: &str, signal: u32, all: bool) -> Result<()> {
+        let Member { container, shared } = self.member(id)?;
+        let finished = || not_found("process already finished");
+        match container.state() {
+            State::Stopped(_) => return Err(finished()),
+            State::Created if signal == 0 => return Ok(()),
+            State::Created => {
+                container.abandon(Abandoned::Killed(signal));
+                return Ok(());
+            }
+            State::Running => {}
+        }
+        let sent = tokio::time::timeout(
+            SIGNAL_TIMEOUT,
+            shared.vm.call(Call::Kill(Kill { id: Some(container.process()), signal, all })),
+        )
+        .await;
+        match sent {
+            Ok(Ok(_)) => Ok(()),
+            _ if container.state() != State::Running => Err(finished()),
+            // Whatever has become of the guest, the host can end it.
+            _ if signal == libc::SIGKILL as u32 => {
+                container.abandon(Abandoned::Killed(signal));
+                Ok(())
+            }
+            Ok(Err(refusal)) => Err(refusal),
+            Err(_) => Err(anyhow::anyhow!("the VM's agent does not answer; SIGKILL ends the VM regardless")),
+        }
+    }
+
+    pub async fn resize(&self, id: &str, rows: u32, columns: u32) -> Result<()> {
+        let Member { container, shared } = self.member(id)?;
+        if container.stdio.terminal && !matches!(container.state(), State::Stopped(_)) {
+            shared.vm.call(Call::Resize(Resize { id: Some(container.process()), rows, columns })).await?;
+        }
+        Ok(())
+    }
+
+    /// Lets the shim end, unless it still has a container. A VM that is booting ends with the shim.
+    pub fn shut_down(&self) {
+        if self.members().is_empty() {
+            self.closed.notify_one();
+        }
+    }
+
+    pub async fn closed(&self) {
+        self.closed.notified().await;
+    }
+
+    /// If the Host Service is away, it ends the VM when it finds the shim gone.
+    async fn release_vm(&self) {
+        warn_if_failed(async { vm::release(&Config::load()?.socket(), &self.vm_id).await }.await);
+    }
+
+    fn member(&self, id: &str) -> Result<Member> {
+        self.members().get(id).cloned().ok_or_else(|| not_found(format!("there is no container {id}")))
+    }
+
+    fn members(&self) -> MutexGuard<'_, HashMap<String, Member>> {
+        self.members.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+async fn start(container: &Container, Shared { vm, holder }: &Shared) -> Result<()> {
+    ensure!(holder.namespace().exists(), "the holder of the container's network namespace was killed");
+    vm.call(Call::Configure(network::attach(vm, &holder.namespace(), &container.plan).await?)).await?;
+    vm.call(Call::Start(container.process())).await?;
+    if let Some((rows, columns)) = container.plan.console_size.filter(|_| container.stdio.terminal) {
+        // The process runs, and may even have ended.
+        warn_if_failed(
+            vm.call(Call::Resize(Resize { id: Some(container.process()), rows, columns })).await.map(drop),
+        );
+    }
+    Ok(())
+}
+
+fn warn_if_failed(outcome: Result<()>) {
+    if let Err(error) = outcome {
+        tracing::warn!("{error:#}");
+    }
+}

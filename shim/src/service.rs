@@ -1,0 +1,156 @@
+//! containerd's task API, translated for the sandbox.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use containerd_shim_protos::{
+    api::*,
+    protobuf::MessageField,
+    shim_async::Task,
+    ttrpc::{Result, asynchronous::TtrpcContext},
+};
+
+use crate::{
+    container::{Container, State},
+    error::{not_found, status, unimplemented},
+    sandbox::Sandbox,
+};
+
+pub struct Service(pub Arc<Sandbox>);
+
+impl Service {
+    fn container(&self, id: &str, exec_id: &str) -> Result<Arc<Container>> {
+        if !exec_id.is_empty() {
+            return Err(status(not_found(format!("there is no process {exec_id}"))));
+        }
+        self.0.container(id).map_err(status)
+    }
+}
+
+/// Runs a change of state to its end, even if containerd goes away meanwhile.
+async fn transition<T: Send + 'static>(
+    change: impl Future<Output = anyhow::Result<T>> + Send + 'static,
+) -> Result<T> {
+    tokio::spawn(change).await.map_err(anyhow::Error::from).flatten().map_err(status)
+}
+
+#[async_trait]
+impl Task for Service {
+    async fn create(&self, _: &TtrpcContext, request: CreateTaskRequest) -> Result<CreateTaskResponse> {
+        Ok(CreateTaskResponse {
+            pid: transition(self.0.clone().create(request)).await?,
+            ..Default::default()
+        })
+    }
+
+    async fn start(&self, _: &TtrpcContext, request: StartRequest) -> Result<StartResponse> {
+        self.container(&request.id, &request.exec_id)?;
+        Ok(StartResponse { pid: transition(self.0.clone().start(request.id)).await?, ..Default::default() })
+    }
+
+    async fn delete(&self, _: &TtrpcContext, request: DeleteRequest) -> Result<DeleteResponse> {
+        self.container(&request.id, &request.exec_id)?;
+        let (pid, exit) = transition(self.0.clone().delete(request.id)).await?;
+        Ok(DeleteResponse {
+            pid,
+            exit_status: exit.status,
+            exited_at: MessageField::some(exit.at.into()),
+            ..Default::default()
+        })
+    }
+
+    async fn wait(&self, _: &TtrpcContext, request: WaitRequest) -> Result<WaitResponse> {
+        let exit = self.container(&request.id, &request.exec_id)?.exited().await;
+        Ok(WaitResponse {
+            exit_status: exit.status,
+            exited_at: MessageField::some(exit.at.into()),
+            ..Default::default()
+        })
+    }
+
+    async fn kill(&self, _: &TtrpcContext, request: KillRequest) -> Result<Empty> {
+        self.container(&request.id, &request.exec_id)?;
+        self.0.kill(&request.id, request.signal, request.all).await.map(|()| Empty::new()).map_err(status)
+    }
+
+    async fn state(&self, _: &TtrpcContext, request: StateRequest) -> Result<StateResponse> {
+        let container = self.container(&request.id, &request.exec_id)?;
+        let (status, exit) = match container.state() {
+            State::Created => (Status::CREATED, None),
+            State::Running => (Status::RUNNING, None),
+            State::Stopped(exit) => (Status::STOPPED, Some(exit)),
+        };
+        let stdio = container.stdio.clone();
+        Ok(StateResponse {
+            id: request.id,
+            bundle: container.bundle.display().to_string(),
+            pid: container.pid,
+            status: status.into(),
+            stdin: stdio.stdin,
+            stdout: stdio.stdout,
+            stderr: stdio.stderr,
+            terminal: stdio.terminal,
+            exit_status: exit.map_or(0, |exit| exit.status),
+            exited_at: exit.map(|exit| exit.at.into()).into(),
+            ..Default::default()
+        })
+    }
+
+    /// Only the holder: a guest's pids would name unrelated processes of the host.
+    async fn pids(&self, _: &TtrpcContext, request: PidsRequest) -> Result<PidsResponse> {
+        let holder = ProcessInfo { pid: self.container(&request.id, "")?.pid, ..Default::default() };
+        Ok(PidsResponse { processes: vec![holder], ..Default::default() })
+    }
+
+    async fn close_io(&self, _: &TtrpcContext, request: CloseIORequest) -> Result<Empty> {
+        let container = self.container(&request.id, &request.exec_id)?;
+        if request.stdin {
+            container.holds.close_stdin();
+        }
+        Ok(Empty::new())
+    }
+
+    async fn resize_pty(&self, _: &TtrpcContext, request: ResizePtyRequest) -> Result<Empty> {
+        self.container(&request.id, &request.exec_id)?;
+        self.0.resize(&request.id, request.height, request.width).await.map(|()| Empty::new()).map_err(status)
+    }
+
+    async fn connect(&self, _: &TtrpcContext, request: ConnectRequest) -> Result<ConnectResponse> {
+        let task_pid = self.0.container(&request.id).map_or(0, |container| container.pid);
+        Ok(ConnectResponse {
+            shim_pid: std::process::id(),
+            task_pid,
+            version: env!("CARGO_PKG_VERSION").into(),
+            ..Default::default()
+        })
+    }
+
+    async fn shutdown(&self, _: &TtrpcContext, _: ShutdownRequest) -> Result<Empty> {
+        self.0.shut_down();
+        Ok(Empty::new())
+    }
+
+    async fn exec(&self, _: &TtrpcContext, _: ExecProcessRequest) -> Result<Empty> {
+        Err(status(unimplemented("exec")))
+    }
+
+    async fn pause(&self, _: &TtrpcContext, _: PauseRequest) -> Result<Empty> {
+        Err(status(unimplemented("pause")))
+    }
+
+    async fn resume(&self, _: &TtrpcContext, _: ResumeRequest) -> Result<Empty> {
+        Err(status(unimplemented("resume")))
+    }
+
+    async fn checkpoint(&self, _: &TtrpcContext, _: CheckpointTaskRequest) -> Result<Empty> {
+        Err(status(unimplemented("checkpoint")))
+    }
+
+    async fn update(&self, _: &TtrpcContext, _: UpdateTaskRequest) -> Result<Empty> {
+        Err(status(unimplemented("update")))
+    }
+
+    async fn stats(&self, _: &TtrpcContext, _: StatsRequest) -> Result<StatsResponse> {
+        Err(status(unimplemented("stats")))
+    }
+}

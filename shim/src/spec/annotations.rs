@@ -1,0 +1,66 @@
+//! The annotations that tcx reads. None can name a path, or an argument of QEMU.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result, bail, ensure};
+use tcx_layer::WRITABLE_SIZES_MIB;
+
+const GRANT: &str = "io.tcx.grant";
+const DISK: &str = "io.tcx.disk-mib";
+const MEMORY: &str = "io.katacontainers.config.hypervisor.default_memory";
+const VCPUS: &str = "io.katacontainers.config.hypervisor.default_vcpus";
+const POD_MEMBER: &str = "io.kubernetes.cri.container-type";
+
+const DEFAULT_DISK_MIB: u32 = 4096;
+
+/// Zero stands for the host's default.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Sizes {
+    pub memory_mib: u32,
+    pub vcpus: u32,
+    pub disk_mib: u32,
+}
+
+/// The VM's sizes, and the grant that is named.
+pub fn read(annotations: &BTreeMap<String, String>) -> Result<(Sizes, Option<String>)> {
+    let mut sizes = Sizes { memory_mib: 0, vcpus: 0, disk_mib: DEFAULT_DISK_MIB };
+    let mut grant = None;
+    for (name, value) in annotations {
+        let number = || {
+            value
+                .parse()
+                .ok()
+                .filter(|&number| number > 0)
+                .with_context(|| format!("{name} must be a whole number above zero, not {value:?}"))
+        };
+        match name.as_str() {
+            GRANT => {
+                let is_id =
+                    (12..=64).contains(&value.len()) && value.bytes().all(|byte| byte.is_ascii_hexdigit());
+                ensure!(
+                    is_id,
+                    "{GRANT} must be a grant's id, or at least its first 12 hex digits, not {value:?}"
+                );
+                grant = Some(value.to_ascii_lowercase());
+            }
+            DISK => {
+                sizes.disk_mib = number()?;
+                ensure!(
+                    WRITABLE_SIZES_MIB.contains(&sizes.disk_mib),
+                    "{DISK} must be one of {WRITABLE_SIZES_MIB:?}, not {value}"
+                );
+            }
+            MEMORY => sizes.memory_mib = number()?,
+            VCPUS => sizes.vcpus = number()?,
+            POD_MEMBER => bail!("Kubernetes pods are not supported yet"),
+            _ if name.starts_with("io.tcx.") => {
+                bail!("the annotation {name} is unknown; tcx has {GRANT} and {DISK}")
+            }
+            _ if name.starts_with("io.katacontainers.") => {
+                bail!("the annotation {name} is not supported; of Kata's, tcx reads {MEMORY} and {VCPUS}")
+            }
+            _ => {}
+        }
+    }
+    Ok((sizes, grant))
+}

@@ -1,0 +1,123 @@
+use serde_json::json;
+
+use super::*;
+
+/// What Docker 26 writes for `docker run busybox sleep 100`, with shorter ids and seccomp profile.
+const DOCKER: &str = include_str!("docker.json");
+
+/// Docker's spec with `value` at `path`. A last part of `-` appends.
+fn with(path: &str, value: Value) -> Result<Plan> {
+    let mut spec: Value = serde_json::from_str(DOCKER).unwrap();
+    let (parent, last) = path.rsplit_once('/').unwrap();
+    let parent = parent.split('/').skip(1).fold(&mut spec, |node, name| &mut node[name]);
+    match last {
+        "-" => parent.as_array_mut().unwrap().push(value),
+        name => parent[name] = value,
+    }
+    Plan::parse(spec.to_string().as_bytes())
+}
+
+fn bind(source: &str, destination: &str) -> Value {
+    json!({ "type": "bind", "source": source, "destination": destination, "options": ["rbind"] })
+}
+
+fn namespaces(network: Option<&str>) -> Value {
+    let others = ["mount", "pid", "ipc", "uts"].map(|kind| json!({ "type": kind }));
+    others.into_iter().chain(network.map(|path| json!({ "type": "network", "path": path }))).collect()
+}
+
+#[test]
+fn dockers_defaults_ask_for_nothing_special() {
+    let plan = Plan::parse(DOCKER.as_bytes()).unwrap();
+    let ContainerRequest { args, env, capabilities, .. } = plan.request.clone();
+    assert_eq!((args.as_slice(), capabilities.len()), (&["sleep".to_owned(), "100".to_owned()][..], 14));
+    assert_eq!(plan.request, ContainerRequest { args, env, capabilities, ..ContainerRequest::default() });
+    assert_eq!(plan.sizes, Sizes { memory_mib: 0, vcpus: 0, disk_mib: 4096 });
+    assert_eq!((plan.hooks.len(), plan.network_namespace, plan.grant), (1, None, None));
+    assert!(plan.seccomp.is_some() && plan.etc.hosts.unwrap().ends_with("hosts"));
+}
+
+#[test]
+fn the_user_volumes_and_a_named_namespace_are_carried_over() {
+    let request =
+        with("/process/user", json!({ "uid": 1, "gid": 2, "additionalGids": [2, 7] })).unwrap().request;
+    assert_eq!((request.user.as_deref(), request.groups), (Some("1:2"), vec![7]));
+    assert_eq!(with("/process/cwd", json!("/srv")).unwrap().request.working_dir.as_deref(), Some("/srv"));
+    assert!(with("/root/readonly", json!(true)).unwrap().request.read_only);
+
+    let anonymous = format!("/var/lib/docker/volumes/{}/_data", "0f".repeat(32));
+    assert_eq!(with("/mounts/-", bind(&anonymous, "/data")).unwrap().request.volumes, ["/data"]);
+    assert_eq!(
+        with("/linux/namespaces", namespaces(Some("/run/netns/a"))).unwrap().network_namespace,
+        Some("/run/netns/a".into())
+    );
+}
+
+#[test]
+fn annotations_size_the_vm_and_name_the_grant() {
+    let annotations = json!({
+        "io.katacontainers.config.hypervisor.default_memory": "64", "io.katacontainers.config.hypervisor.default_vcpus": "2",
+        "io.tcx.disk-mib": "256", "io.tcx.grant": "0123456789AB", "org.example.note": "x",
+    });
+    let plan = with("/annotations", annotations).unwrap();
+    assert_eq!(
+        (plan.sizes, plan.grant.as_deref()),
+        (Sizes { memory_mib: 64, vcpus: 2, disk_mib: 256 }, Some("0123456789ab"))
+    );
+}
+
+#[test]
+fn what_cannot_be_honoured_is_refused_with_its_reason() {
+    let cases = [
+        ("/mounts/-", bind("/srv", "/data"), "bind mounts (/srv at /data)"),
+        ("/mounts/-", bind("/var/lib/docker/volumes/db/_data", "/data"), "named volumes (db"),
+        ("/mounts/-", bind("/usr/bin/docker-init", "/sbin/docker-init"), "--init"),
+        (
+            "/mounts/-",
+            json!({ "type": "tmpfs", "destination": "/run", "options": ["noexec"] }),
+            "tmpfs mounts (/run)",
+        ),
+        (
+            "/mounts/-",
+            json!({ "type": "tmpfs", "destination": "/dev/shm", "options": ["size=1073741824"] }),
+            "--shm-size",
+        ),
+        ("/linux/namespaces", namespaces(None), "--network host"),
+        ("/linux/namespaces", namespaces(Some("/proc/7/ns/net")), "another container's network"),
+        ("/linux/namespaces/-", json!({ "type": "user" }), "user namespaces"),
+        ("/linux/resources/devices/-", json!({ "allow": true, "access": "rwm" }), "--privileged"),
+        (
+            "/linux/resources/devices/-",
+            json!({ "allow": true, "type": "b", "major": 8, "access": "r" }),
+            "--device-cgroup-rule",
+        ),
+        ("/linux/devices", json!([{ "path": "/dev/fuse" }]), "--device"),
+        ("/linux/maskedPaths", json!([]), "systempaths"),
+        ("/linux/resources/memory", json!({ "limit": 1 << 30 }), "memory.limit"),
+        ("/linux/resources/cpu", json!({ "shares": 512 }), "cpu.shares"),
+        ("/linux/resources", json!({ "cpu": { "shares": 1024 }, "pids": { "limit": 9 } }), "pids.limit"),
+        ("/linux/sysctl/net.ipv4.ip_forward", json!("1"), "net.ipv4.ip_forward"),
+        ("/process/rlimits", json!([{ "type": "RLIMIT_NOFILE", "hard": 1024, "soft": 1024 }]), "--ulimit"),
+        ("/process/apparmorProfile", json!("strict"), "AppArmor"),
+        ("/process/oomScoreAdj", json!(500), "process.oomScoreAdj"),
+        ("/process/capabilities/ambient", json!(["CAP_KILL"]), "process.capabilities.ambient"),
+        ("/hooks/poststop", json!([{ "path": "/bin/true" }]), "hooks.poststop"),
+        ("/hooks/prestart/-", json!({ "path": "/usr/bin/nvidia-container-runtime-hook" }), "--gpus"),
+        ("/domainname", json!("example.org"), "domainname"),
+        ("/linux/invented", json!({ "next": { "year": true } }), "linux.invented.next.year"),
+        ("/annotations/io.tcx.qemu", json!("/bin/sh"), "io.tcx.qemu is unknown"),
+        ("/annotations/io.tcx.disk-mib", json!("100"), "must be one of"),
+        ("/annotations/io.tcx.grant", json!("abc"), "12 hex digits"),
+        ("/annotations/io.katacontainers.config.hypervisor.default_memory", json!("1g"), "whole number"),
+        (
+            "/annotations/io.katacontainers.config.hypervisor.kernel",
+            json!("/k"),
+            "hypervisor.kernel is not supported",
+        ),
+        ("/annotations/io.kubernetes.cri.container-type", json!("sandbox"), "pods"),
+    ];
+    for (path, value, reason) in cases {
+        let refusal = format!("{:#}", with(path, value).expect_err(reason));
+        assert!(refusal.contains(reason), "{path}: {refusal}");
+    }
+}

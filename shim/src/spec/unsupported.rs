@@ -1,0 +1,156 @@
+//! What a spec can ask for and tcx cannot honour. Each is refused, with its reason.
+
+use anyhow::{Result, bail, ensure};
+use serde_json::{Value, json};
+
+use super::oci::{DeviceRule, Linux, Mount, Rest, Spec};
+
+/// Docker sets these in every container, and so does the guest.
+const DEFAULT_SYSCTLS: [(&str, &str); 2] =
+    [("net.ipv4.ip_unprivileged_port_start", "0"), ("net.ipv4.ping_group_range", "0 2147483647")];
+
+const LIMITS_CURE: &str =
+    "size the VM with the annotations io.katacontainers.config.hypervisor.default_memory and default_vcpus";
+
+pub fn refuse(spec: &Spec) -> Result<()> {
+    devices(&spec.linux)?;
+    namespaces(&spec.linux)?;
+    process(spec)?;
+    for (name, value) in &spec.linux.sysctl {
+        ensure!(
+            DEFAULT_SYSCTLS.contains(&(name, value)),
+            "setting {name} is not supported yet; leave out --sysctl and --domainname"
+        );
+    }
+    // 1024 is the weight that a cgroup has anyway.
+    let limits = &spec.linux.resources.rest;
+    let has_default_weight = limits.get("cpu").is_some_and(|cpu| cpu["shares"] == 1024);
+    if let Some(field) = first_set(limits, "", if has_default_weight { &["cpu.shares"] } else { &[] }) {
+        bail!("resource limits ({field}) are not supported yet; {LIMITS_CURE}");
+    }
+    let is_for_gpus = |hook: &super::Hook| hook.path.to_string_lossy().contains("nvidia");
+    ensure!(
+        !spec.hooks.prestart.iter().chain(&spec.hooks.create_runtime).any(is_for_gpus),
+        "a VM cannot use the host's devices; leave out --gpus"
+    );
+    unknown_fields(spec)
+}
+
+fn devices(linux: &Linux) -> Result<()> {
+    let opened: Vec<_> = linux
+        .resources
+        .devices
+        .iter()
+        .filter(|rule| rule.allow && rule.access != "m" && !rule.is_for_a_standard_device())
+        .collect();
+    ensure!(
+        !opened.iter().any(|rule| matches!(rule.kind.as_str(), "" | "a")),
+        "--privileged is not supported: a VM has none of the host's devices; use --cap-add for the capabilities"
+    );
+    ensure!(
+        linux.devices.is_empty() && opened.is_empty(),
+        "a VM cannot use the host's devices; leave out --device and --device-cgroup-rule"
+    );
+    ensure!(
+        !linux.masked_paths.is_empty(),
+        "the guest always masks parts of /proc and /sys; leave out --security-opt systempaths=unconfined"
+    );
+    Ok(())
+}
+
+fn namespaces(linux: &Linux) -> Result<()> {
+    for kind in ["network", "pid", "ipc", "uts"] {
+        let Some(namespace) = linux.namespaces.iter().find(|namespace| namespace.kind == kind) else {
+            bail!("a VM cannot share the host's {kind} namespace; leave out --{kind} host");
+        };
+        // A network namespace that was made for this container is a file of its own.
+        let is_own =
+            namespace.path.is_empty() || (kind == "network" && !namespace.path.starts_with("/proc/"));
+        ensure!(
+            is_own,
+            "a VM cannot share another container's {kind} namespace; leave out --{kind} container:NAME"
+        );
+    }
+    for namespace in &linux.namespaces {
+        match namespace.kind.as_str() {
+            "network" | "pid" | "ipc" | "uts" => {}
+            "mount" | "cgroup" | "time" if namespace.path.is_empty() => {}
+            "user" => bail!(
+                "user namespaces are not supported; add --userns host, as the VM keeps the container from the host's users"
+            ),
+            kind => bail!("a VM cannot join a {kind} namespace of the host"),
+        }
+    }
+    Ok(())
+}
+
+fn process(spec: &Spec) -> Result<()> {
+    let process = &spec.process;
+    let is_containerds_default = spec.mounts.iter().any(Mount::is_containerds_run)
+        && process.rlimits == [json!({ "type": "RLIMIT_NOFILE", "hard": 1024, "soft": 1024 })];
+    ensure!(
+        process.rlimits.is_empty() || is_containerds_default,
+        "--ulimit is not supported yet; leave it out, and any default-ulimits of the daemon"
+    );
+    ensure!(
+        matches!(process.apparmor_profile.as_str(), "" | "docker-default" | "unconfined"),
+        "the guest has no AppArmor; leave out --security-opt apparmor={}",
+        process.apparmor_profile
+    );
+    Ok(())
+}
+
+/// Those named here either are honoured elsewhere, or confine a process of the host, where the
+/// container has none.
+fn unknown_fields(spec: &Spec) -> Result<()> {
+    let levels: [(&str, &Rest, &[&str]); 6] = [
+        ("", &spec.rest, &["ociVersion"]),
+        ("process.", &spec.process.rest, &["process.terminal", "process.selinuxLabel"]),
+        ("process.user.", &spec.process.user.rest, &[]),
+        (
+            "process.capabilities.",
+            &spec.process.capabilities.rest,
+            &["process.capabilities.effective", "process.capabilities.permitted"],
+        ),
+        ("hooks.", &spec.hooks.rest, &[]),
+        (
+            "linux.",
+            &spec.linux.rest,
+            &["linux.cgroupsPath", "linux.mountLabel", "linux.readonlyPaths", "linux.rootfsPropagation"],
+        ),
+    ];
+    match levels.into_iter().find_map(|(prefix, rest, known)| first_set(rest, prefix, known)) {
+        Some(field) => {
+            bail!("the OCI setting {field} is not supported yet; leave out the option that sets it")
+        }
+        None => Ok(()),
+    }
+}
+
+/// The first field that is neither `known` nor empty, zero or false.
+fn first_set(fields: &Rest, prefix: &str, known: &[&str]) -> Option<String> {
+    fields.iter().find_map(|(name, value)| {
+        let field = format!("{prefix}{name}");
+        let is_set = match value {
+            _ if known.contains(&field.as_str()) => false,
+            Value::Object(fields) => return first_set(fields, &format!("{field}."), known),
+            Value::Null => false,
+            Value::Bool(flag) => *flag,
+            Value::Number(number) => number.as_i64() != Some(0),
+            Value::String(text) => !text.is_empty(),
+            Value::Array(items) => !items.is_empty(),
+        };
+        is_set.then_some(field)
+    })
+}
+
+impl DeviceRule {
+    /// null, zero, full, random, urandom, tty, console, ptmx and the pseudo-terminals.
+    fn is_for_a_standard_device(&self) -> bool {
+        self.kind == "c"
+            && matches!(
+                (self.major, self.minor),
+                (Some(1), Some(3 | 5 | 7 | 8 | 9)) | (Some(5), Some(0..=2)) | (Some(136), _)
+            )
+    }
+}

@@ -1,0 +1,167 @@
+//! containerd's FIFOs, as the local ends of a process's byte streams.
+
+use std::{
+    fs::File,
+    os::unix::fs::OpenOptionsExt,
+    sync::{Mutex, PoisonError},
+    time::Duration,
+};
+
+use anyhow::{Context, Result, ensure};
+use futures_util::future::join_all;
+use tcx_proto::agent::{Exit, ProcessId, Stdio};
+use tcx_transport::stream::Endpoint;
+use tokio::{io::AsyncWriteExt, net::unix::pipe};
+
+use crate::vm::Vm;
+
+const LAST_WORD_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// The FIFOs' paths. An empty one is absent.
+#[derive(Clone, Default)]
+pub struct Paths {
+    pub stdin: String,
+    pub stdout: String,
+    pub stderr: String,
+    pub terminal: bool,
+}
+
+/// The shim's own hold on the far ends of the FIFOs.
+pub struct Holds {
+    /// Until it goes, stdin does not end, so a client may come and go.
+    stdin: Mutex<Option<File>>,
+    /// Output waits in the FIFO while containerd's client is away, and is not lost.
+    _outputs: Vec<File>,
+}
+
+/// Dropping it ends the output that containerd's client reads.
+pub struct Streams {
+    stdin: Option<Endpoint>,
+    outputs: Vec<(Stdio, Endpoint)>,
+    last_word: Option<pipe::Sender>,
+}
+
+pub fn open(paths: &Paths) -> Result<(Streams, Holds)> {
+    let mut outputs = vec![(Stdio::Stdout, &paths.stdout)];
+    outputs.extend((!paths.terminal).then_some((Stdio::Stderr, &paths.stderr)));
+    let mut streams = Streams { stdin: None, outputs: Vec::new(), last_word: None };
+    let mut readers = Vec::new();
+    for (stdio, path) in outputs {
+        if path.is_empty() {
+            streams.outputs.push((stdio, Endpoint::sink(tokio::io::sink())));
+            continue;
+        }
+        readers.push(hold(path, false)?);
+        let writer =
+            || pipe::OpenOptions::new().open_sender(path).with_context(|| format!("cannot write to {path}"));
+        streams.outputs.push((stdio, Endpoint::sink(writer()?)));
+        streams.last_word = Some(writer()?);
+    }
+
+    let mut stdin = None;
+    if !paths.stdin.is_empty() {
+        stdin = Some(hold(&paths.stdin, true)?);
+        let reader = pipe::OpenOptions::new()
+            .open_receiver(&paths.stdin)
+            .with_context(|| format!("cannot read {}", paths.stdin))?;
+        streams.stdin = Some(Endpoint::source(reader));
+    }
+    Ok((streams, Holds { stdin: Mutex::new(stdin), _outputs: readers }))
+}
+
+fn hold(path: &str, write: bool) -> Result<File> {
+    ensure!(path.starts_with('/'), "stdio other than FIFOs ({path}) is not supported yet");
+    File::options()
+        .read(true)
+        .write(write)
+        .custom_flags(libc::O_NONBLOCK)
+        .open(path)
+        .with_context(|| format!("cannot open {path}"))
+}
+
+impl Holds {
+    pub fn close_stdin(&self) {
+        self.stdin.lock().unwrap_or_else(PoisonError::into_inner).take();
+    }
+}
+
+impl Streams {
+    /// Carries the streams until the outputs have ended, or one is refused. The input may never end.
+    pub async fn carry(&self, vm: &Vm, id: &ProcessId) -> Result<()> {
+        let input = async {
+            if let Some(stdin) = &self.stdin
+                && let Err(error) = vm.stream(id, Stdio::Stdin, stdin).await
+            {
+                tracing::warn!("stdin ended early: {error:#}");
+            }
+            std::future::pending().await
+        };
+        let outputs = join_all(self.outputs.iter().map(|(stdio, endpoint)| vm.stream(id, *stdio, endpoint)));
+        tokio::select! { never = input => never, results = outputs => results.into_iter().collect() }
+    }
+
+    pub fn are_whole(&self, exit: &Exit) -> bool {
+        let length = |stdio| if stdio == Stdio::Stdout { exit.stdout_length } else { exit.stderr_length };
+        self.outputs.iter().all(|(stdio, endpoint)| endpoint.delivered() >= length(*stdio))
+    }
+
+    /// Tells the user something, on stderr if there is one.
+    pub async fn close_with(self, message: &str) {
+        tracing::warn!("{message}");
+        drop((self.stdin, self.outputs));
+        if let Some(mut writer) = self.last_word {
+            // The log has it, if nobody is reading.
+            let _ = tokio::time::timeout(
+                LAST_WORD_TIMEOUT,
+                writer.write_all(format!("tcx: {message}\n").as_bytes()),
+            )
+            .await;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rustix::fs::{CWD, Mode, mkfifoat};
+    use tokio::io::AsyncReadExt;
+
+    use super::*;
+
+    fn fifos(dir: &tempfile::TempDir) -> Paths {
+        let [stdin, stdout, stderr] = ["in", "out", "err"].map(|name| {
+            let path = dir.path().join(name);
+            mkfifoat(CWD, &path, Mode::RWXU).unwrap();
+            path.to_str().unwrap().to_owned()
+        });
+        Paths { stdin, stdout, stderr, terminal: false }
+    }
+
+    #[tokio::test]
+    async fn stdin_outlasts_a_client_and_ends_when_it_is_closed() {
+        let dir = tempfile::tempdir().unwrap();
+        let paths = fifos(&dir);
+        let (streams, holds) = open(&paths).unwrap();
+        for part in ["one", "two"] {
+            std::fs::write(&paths.stdin, part).unwrap();
+            tokio::time::sleep(Duration::from_millis(20)).await;
+        }
+        holds.close_stdin();
+        assert_eq!(streams.stdin.unwrap().length().await, 6);
+    }
+
+    #[tokio::test]
+    async fn the_last_word_goes_to_stderr_or_to_the_terminal_and_ends_it() {
+        for terminal in [false, true] {
+            let dir = tempfile::tempdir().unwrap();
+            let paths = Paths { terminal, ..fifos(&dir) };
+            let mut reader = pipe::OpenOptions::new()
+                .open_receiver(if terminal { &paths.stdout } else { &paths.stderr })
+                .unwrap();
+            let (streams, _holds) = open(&paths).unwrap();
+            streams.close_with("gone").await;
+            let mut text = String::new();
+            reader.read_to_string(&mut text).await.unwrap();
+            assert_eq!(text, "tcx: gone\n");
+        }
+    }
+}
