@@ -1,1 +1,75 @@
-//! PID 1 of a container VM.
+//! PID 1 of a container VM: it enforces the policy, opens layers and runs containers.
+//!
+//! ```text
+//! boot ─► certified ─► bound ─► containers: created ─► running ─► exited ─► deleted
+//!            │           ▲
+//!            └─ Bind ────┴─ fails ─► spent, for good
+//! ```
+//!
+//! `dispatch` is the only way in. What needs the kernel is behind [`Machine`].
+
+mod bind;
+mod container;
+mod dispatch;
+mod linux;
+mod machine;
+mod output;
+mod sandbox;
+mod trust;
+
+use std::sync::Arc;
+
+use tcx_guest::{Guest, pid1::or_stop, renewal_pause, vsock};
+use tcx_proto::{agent::agent_server::AgentServer, exit::Stop, ports};
+use tcx_transport::{Io, Session, serve};
+
+pub use machine::{Image, Machine, Pipes, Process};
+
+/// A manifest, a request and a little more.
+const MAX_REQUEST: usize = 4 << 20;
+
+pub async fn main(guest: Guest) -> Stop {
+    let agent = Agent::new(guest, Box::new(or_stop(linux::Linux::start(), Stop::Setup)));
+    let (for_host, for_owners) = (agent.clone(), agent.clone());
+    or_stop(vsock::listen(ports::AGENT_HOST, move |io| for_host.clone().serve_host(io)), Stop::Setup);
+    or_stop(vsock::listen(ports::AGENT_OWNER, move |io| for_owners.clone().serve_owner(io)), Stop::Setup);
+    loop {
+        let outcome = agent.certify().await;
+        agent.0.guest.report(&outcome).await;
+        if agent.0.guest.certified().is_err() {
+            return Stop::Refused;
+        }
+        tokio::time::sleep(renewal_pause(&outcome, agent.0.guest.clock.now())).await;
+    }
+}
+
+#[derive(Clone)]
+pub struct Agent(Arc<Inner>);
+
+struct Inner {
+    guest: Guest,
+    bind: bind::Once,
+    sandbox: sandbox::Sandbox,
+}
+
+impl Agent {
+    pub fn new(guest: Guest, machine: Box<dyn Machine>) -> Self {
+        Self(Arc::new(Inner { guest, bind: bind::Once::default(), sandbox: sandbox::Sandbox::new(machine) }))
+    }
+
+    /// Serves one connection in the clear. Whoever is on it is the host.
+    pub async fn serve_host(self, io: impl Io) {
+        self.serve(io, None).await;
+    }
+
+    /// Serves one connection over TLS. Its calls need an owner's certificate.
+    pub async fn serve_owner(self, io: impl Io) {
+        if let Ok((io, session)) = self.0.guest.accept(io).await {
+            self.clone().serve(io, Some(session)).await;
+        }
+    }
+
+    async fn serve(self, io: impl Io, session: Option<Session>) {
+        serve(io, AgentServer::new(self).max_decoding_message_size(MAX_REQUEST), session).await;
+    }
+}

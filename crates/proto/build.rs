@@ -2,7 +2,8 @@
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=proto");
-    let files = ["common", "agent", "deploy", "guest_host", "host", "root_vm"].map(|name| format!("{name}.proto"));
+    let files =
+        ["common", "agent", "deploy", "guest_host", "host", "root_vm"].map(|name| format!("{name}.proto"));
     tonic_prost_build::configure()
         .build_transport(false)
         .bytes(".tcx.agent.v1.Data.data")

@@ -5,7 +5,10 @@ use std::{sync::Arc, time::Duration};
 use futures_util::StreamExt;
 use tcx_pki::{Code, Credential, PublicKey, Result, Role, require};
 use tcx_proto::{
-    agent::{Frame, Open, ProcessId, Request, Stdio, agent_client::AgentClient, frame::Kind, request::Call, response::Answer},
+    agent::{
+        Frame, Open, ProcessId, Request, Stdio, agent_client::AgentClient, frame::Kind, request::Call,
+        response::Answer,
+    },
     common::Version,
     refusal_of,
 };
@@ -93,7 +96,9 @@ impl Agent {
             let attempt = async {
                 let mut incoming = ask(WHO, client.stream(frames)).await?;
                 let mut failure = None;
-                let frames = (&mut incoming).scan((), |(), frame| std::future::ready(frame.map_err(|status| failure = Some(status)).ok()));
+                let frames = (&mut incoming).scan((), |(), frame| {
+                    std::future::ready(frame.map_err(|status| failure = Some(status)).ok())
+                });
                 let result = endpoint.run(frames, outgoing).await;
                 result.map_err(|broken| failure.map_or(broken, refusal_of))
             };
@@ -118,8 +123,13 @@ impl Agent {
 
     async fn dial(&self) -> Result<AgentClient<Channel>> {
         let Some(owner) = &self.0.owner else { return client(self.0.route.dial(false).await?).await };
-        let (client, session) = connect_as_owner(self.0.route.dial(true).await?, &owner.credential, owner.clock.now()).await?;
-        require!(owner.vm.get() == Some(&session.require(Role::Vm)?.key), BadCertificate, "the host led to another VM than before");
+        let (client, session) =
+            connect_as_owner(self.0.route.dial(true).await?, &owner.credential, owner.clock.now()).await?;
+        require!(
+            owner.vm.get() == Some(&session.require(Role::Vm)?.key),
+            BadCertificate,
+            "the host led to another VM than before"
+        );
         Ok(client)
     }
 }
@@ -137,8 +147,17 @@ impl Owner {
     }
 }
 
-pub(crate) async fn connect_as_owner(io: impl Io, credential: &Credential, now: tcx_pki::Time) -> Result<(AgentClient<Channel>, Session)> {
-    let tls = tls::connect(io, tls::Server { domain: credential.domain.id(), role: Role::Vm, now: Some(now) }, Some(credential)).await?;
+pub(crate) async fn connect_as_owner(
+    io: impl Io,
+    credential: &Credential,
+    now: tcx_pki::Time,
+) -> Result<(AgentClient<Channel>, Session)> {
+    let tls = tls::connect(
+        io,
+        tls::Server { domain: credential.domain.id(), role: Role::Vm, now: Some(now) },
+        Some(credential),
+    )
+    .await?;
     Ok((client(tls.io).await?, tls.session))
 }
 

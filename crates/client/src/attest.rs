@@ -50,6 +50,8 @@ pub struct Report {
     pub ok: bool,
     /// Whether the VM is hidden from its host: never under `sim`, or in local mode.
     pub confidential: bool,
+    /// Both, as a sentence.
+    pub verdict: &'static str,
     pub platform: Option<tcx_evidence::Platform>,
     pub measurement: Option<tcx_evidence::Measurement>,
     /// The id of the VM's key. The verdict is about the holder of this key, not about an address.
@@ -71,20 +73,43 @@ struct Proven {
 }
 
 /// Challenges the agent at the far end of `io`. An error means that no verdict was reached.
-pub async fn attest(io: impl Io, identity: &Identity, deploy: &Deploy, expected: &Expectation) -> Result<Report> {
+pub async fn attest(
+    io: impl Io,
+    identity: &Identity,
+    deploy: &Deploy,
+    expected: &Expectation,
+) -> Result<Report> {
     let now = deploy.now().await?;
     let mut report = Report::default();
     match challenge(io, identity, deploy, now).await {
         Ok(proven) => report.judge(&proven, identity, deploy, expected, now).await?,
         Err(refusal) if refusal.code == Code::Unavailable => return Err(refusal),
-        Err(refusal) => report.record(if refusal.code == Code::UnknownMeasurement { "measurement" } else { "platform" }, Err(refusal)),
+        Err(refusal) => report.record(
+            if refusal.code == Code::UnknownMeasurement { "measurement" } else { "platform" },
+            Err(refusal),
+        ),
     }
     let skipped = |name| Check { name, result: Outcome::Skipped, detail: "not checked".into(), code: None };
     report.checks = CHECKS
-        .map(|name| report.checks.iter().position(|check| check.name == name).map_or_else(|| skipped(name), |at| report.checks.swap_remove(at)))
+        .map(|name| {
+            report
+                .checks
+                .iter()
+                .position(|check| check.name == name)
+                .map_or_else(|| skipped(name), |at| report.checks.swap_remove(at))
+        })
         .into();
     report.ok = report.checks.iter().all(|check| check.result == Outcome::Pass);
-    report.confidential = report.ok && report.platform != Some(tcx_evidence::Platform::Sim) && report.mode != Some(Mode::Local);
+    let is_simulated = report.platform == Some(tcx_evidence::Platform::Sim);
+    (report.confidential, report.verdict) = match (report.ok, is_simulated, report.mode) {
+        (false, true, _) => (false, "NOT verified (and simulated: not confidential)."),
+        (false, false, _) => (false, "NOT verified."),
+        (true, true, _) => (false, "Verified, but simulated: not confidential."),
+        (true, false, Some(Mode::Local)) => {
+            (false, "Verified, but in local mode: nothing is hidden from the host.")
+        }
+        (true, false, _) => (true, "Verified: confidential."),
+    };
     Ok(report)
 }
 
@@ -97,21 +122,49 @@ async fn challenge(io: impl Io, identity: &Identity, deploy: &Deploy, now: Time)
     };
     let attestation: Attestation = required(proof.attestation, "evidence")?.try_into()?;
     let images = proof.images.iter().map(|id| Digest::from_slice(id)).collect::<Result<Vec<_>>>()?;
-    let purpose = Purpose::Prove { nonce: &nonce, session: &session.binding, receipt: &proof.receipt, images: &images };
-    let attested = deploy.references(now).await?.verify(&attestation, Expected { domain: deploy.domain.id(), role: GuestRole::Agent, purpose, now })?;
+    let purpose =
+        Purpose::Prove { nonce: &nonce, session: &session.binding, receipt: &proof.receipt, images: &images };
+    let attested = deploy.references(now).await?.verify(
+        &attestation,
+        Expected { domain: deploy.domain.id(), role: GuestRole::Agent, purpose, now },
+    )?;
     let vm = session.require(Role::Vm)?.clone();
-    require!(vm.key == attested.key.signing, BadEvidence, "the evidence vouches for another key than this connection's");
+    require!(
+        vm.key == attested.key.signing,
+        BadEvidence,
+        "the evidence vouches for another key than this connection's"
+    );
     Ok(Proven { vm, attested, receipt: proof.receipt, images })
 }
 
 impl Report {
-    async fn judge(&mut self, proven: &Proven, identity: &Identity, deploy: &Deploy, expected: &Expectation, now: Time) -> Result<()> {
+    async fn judge(
+        &mut self,
+        proven: &Proven,
+        identity: &Identity,
+        deploy: &Deploy,
+        expected: &Expectation,
+        now: Time,
+    ) -> Result<()> {
         let Proven { vm, attested, images, .. } = proven;
-        (self.platform, self.measurement, self.key) = (Some(attested.platform), Some(attested.measurement), Some(vm.key.id()));
-        self.record("platform", Ok(format!("{}; fresh evidence for key {}", attested.platform.describe(), vm.key.id().short())));
+        (self.platform, self.measurement, self.key) =
+            (Some(attested.platform), Some(attested.measurement), Some(vm.key.id()));
+        self.record(
+            "platform",
+            Ok(format!("{}; fresh evidence for key {}", attested.platform.describe(), vm.key.id().short())),
+        );
         self.record("measurement", Ok(attested.measurement.to_string()));
         let root_vm = deploy.root_vms(now).await?.vouch_for_vm(vm, now);
-        self.record("root_vm", root_vm.map(|root_vm| format!("{} on host {}, on the list of valid ones", root_vm.key.id().short(), root_vm.subject.name)));
+        self.record(
+            "root_vm",
+            root_vm.map(|root_vm| {
+                format!(
+                    "{} on host {}, on the list of valid ones",
+                    root_vm.key.id().short(),
+                    root_vm.subject.name
+                )
+            }),
+        );
 
         let receipt = match receipt(proven, deploy) {
             Ok(receipt) => receipt,
@@ -120,7 +173,8 @@ impl Report {
                 return Ok(());
             }
         };
-        (self.host, self.owner, self.mode) = (Some(receipt.host.clone()), Some(receipt.owner.clone()), Some(receipt.mode));
+        (self.host, self.owner, self.mode) =
+            (Some(receipt.host.clone()), Some(receipt.owner.clone()), Some(receipt.mode));
         (self.images, self.grant) = (images.clone(), Some(receipt.grant));
         self.record("owner", owner(&receipt, expected));
         self.record("mode", Ok(describe(receipt.mode).into()));
@@ -132,7 +186,9 @@ impl Report {
     fn record(&mut self, name: &'static str, result: Result<String>) {
         self.checks.push(match result {
             Ok(detail) => Check { name, result: Outcome::Pass, detail, code: None },
-            Err(Refusal { code, message }) => Check { name, result: Outcome::Fail, detail: message, code: Some(code) },
+            Err(Refusal { code, message }) => {
+                Check { name, result: Outcome::Fail, detail: message, code: Some(code) }
+            }
         });
     }
 }
@@ -145,7 +201,13 @@ fn receipt(proven: &Proven, deploy: &Deploy) -> Result<Receipt> {
 }
 
 fn owner(receipt: &Receipt, expected: &Expectation) -> Result<String> {
-    require!(receipt.owner == expected.owner, WrongOwner, "the VM is bound to owner {}, not to {}; name another with --owner", receipt.owner, expected.owner);
+    require!(
+        receipt.owner == expected.owner,
+        WrongOwner,
+        "the VM is bound to owner {}, not to {}; name another with --owner",
+        receipt.owner,
+        expected.owner
+    );
     Ok(format!("{}, since {}", receipt.owner, receipt.time))
 }
 
@@ -159,7 +221,11 @@ fn describe(mode: Mode) -> &'static str {
 
 fn image(running: &[Digest], receipt: &Receipt, expected: &Expectation) -> Result<String> {
     require!(!running.is_empty(), WrongImage, "the VM has no container");
-    require!(running.iter().all(|image| receipt.images.contains(image)), WrongImage, "the VM runs an image that its grant does not name");
+    require!(
+        running.iter().all(|image| receipt.images.contains(image)),
+        WrongImage,
+        "the VM runs an image that its grant does not name"
+    );
     let list = running.iter().map(Digest::to_string).collect::<Vec<_>>().join(", ");
     if let Some(wanted) = expected.image {
         require!(running.contains(&wanted), WrongImage, "the VM runs {list}, not {wanted}");
@@ -167,7 +233,12 @@ fn image(running: &[Digest], receipt: &Receipt, expected: &Expectation) -> Resul
     Ok(list)
 }
 
-async fn grant(receipt: &Receipt, identity: &Identity, deploy: &Deploy, expected: &Expectation) -> Result<String> {
+async fn grant(
+    receipt: &Receipt,
+    identity: &Identity,
+    deploy: &Deploy,
+    expected: &Expectation,
+) -> Result<String> {
     let id = receipt.grant.to_string();
     if let Some(wanted) = &expected.grant {
         tcx_policy::check_id_prefix(wanted)?;

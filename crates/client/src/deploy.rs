@@ -46,7 +46,11 @@ impl Deploy {
     }
 }
 
-pub(crate) async fn dial(address: &str, domain: Digest, credential: Option<&Credential>) -> Result<(Deploy, Session)> {
+pub(crate) async fn dial(
+    address: &str,
+    domain: Digest,
+    credential: Option<&Credential>,
+) -> Result<(Deploy, Session)> {
     let io = tcp(WHO, address).await?;
     let tls = tls::connect(io, tls::Server { domain, role: Role::Service, now: None }, credential).await;
     let tls = tls.map_err(|e| e.context(format!("{WHO} at {address}")))?;
@@ -58,7 +62,9 @@ pub(crate) async fn dial(address: &str, domain: Digest, credential: Option<&Cred
 pub(crate) async fn tcp(who: &str, address: &str) -> Result<TcpStream> {
     let connect = async {
         let io = TcpStream::connect(address).await.and_then(|io| io.set_nodelay(true).map(|()| io));
-        io.map_err(|e| refusal!(Unavailable, "cannot reach {who} at {address}: {e}; check that it is running"))
+        io.map_err(|e| {
+            refusal!(Unavailable, "cannot reach {who} at {address}: {e}; check that it is running")
+        })
     };
     deadline(CONNECT_TIMEOUT, &format!("{who} at {address}"), connect).await
 }

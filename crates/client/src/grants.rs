@@ -36,24 +36,40 @@ impl Identity {
 
     /// Checks that `manifest`, which came from an untrusted registry, is this owner's own.
     pub fn own_image(&self, manifest: Vec<u8>, reference: String) -> Result<SealedImage> {
-        let verified = self.credential.domain.open_undated::<Manifest>(&manifest).map_err(|e| e.context(&reference))?;
+        let verified =
+            self.credential.domain.open_undated::<Manifest>(&manifest).map_err(|e| e.context(&reference))?;
         let signer = &verified.signer.subject.name;
-        require!(*signer == self.name, WrongOwner, "{reference} was sealed by owner {signer}, and you are {}; only its owner can grant it", self.name);
+        require!(
+            *signer == self.name,
+            WrongOwner,
+            "{reference} was sealed by owner {signer}, and you are {}; only its owner can grant it",
+            self.name
+        );
         let key = verified.key(&self.secret)?;
         let config = verified.open(&key)?.config.clone();
         Ok(SealedImage { id: verified.digest, config, manifest, key, reference })
     }
 
     /// Signs `terms`, and leaves them and the images' keys with the Deploy Service.
-    pub async fn put_grant(&self, deploy: &Deploy, terms: &Terms, expires: Option<Time>, images: &[SealedImage], replaces: Option<&str>) -> Result<Digest> {
+    pub async fn put_grant(
+        &self,
+        deploy: &Deploy,
+        terms: &Terms,
+        expires: Option<Time>,
+        images: &[SealedImage],
+        replaces: Option<&str>,
+    ) -> Result<Digest> {
         let grant = Grant::new(terms, expires)?;
         let image = |image: &SealedImage| put_grant_request::Image {
             manifest: image.manifest.clone(),
             key: Some((&image.key).into()),
             reference: image.reference.clone(),
         };
-        let request =
-            PutGrantRequest { grant: self.credential.sign(&grant)?, images: images.iter().map(image).collect(), replaces: replaces.unwrap_or_default().into() };
+        let request = PutGrantRequest {
+            grant: self.credential.sign(&grant)?,
+            images: images.iter().map(image).collect(),
+            replaces: replaces.unwrap_or_default().into(),
+        };
         ask(WHO, deploy.rpc.clone().put_grant(request)).await?;
         Ok(grant.id())
     }
@@ -73,17 +89,26 @@ impl Deploy {
     /// The caller's grant whose id begins with `id`.
     pub async fn grant(&self, id: &str) -> Result<GrantRecord> {
         tcx_policy::check_id_prefix(id)?;
-        let page = self.page(ListGrantsRequest { id: id.into(), after: String::new() }).await?;
+        let page = self.page(ListGrantsRequest { id: id.into(), ..Default::default() }).await?;
         let found = page.into_iter().find(|record| record.policy.id().to_string().starts_with(id));
         found.ok_or_else(|| refusal!(NoGrant, "you have no grant {id}; `tcx grant ls` shows yours"))
     }
 
     /// All of the caller's grants.
     pub async fn grants(&self) -> Result<Vec<GrantRecord>> {
+        self.pages(&[]).await
+    }
+
+    /// Those that name this image.
+    pub async fn grants_of(&self, image: Digest) -> Result<Vec<GrantRecord>> {
+        self.pages(&image.0).await
+    }
+
+    async fn pages(&self, image: &[u8]) -> Result<Vec<GrantRecord>> {
         let mut all: Vec<GrantRecord> = Vec::new();
         loop {
             let after = all.last().map(|last| last.policy.id().to_string()).unwrap_or_default();
-            let page = self.page(ListGrantsRequest { id: String::new(), after }).await?;
+            let page = self.page(ListGrantsRequest { id: String::new(), after, image: image.into() }).await?;
             if page.is_empty() {
                 return Ok(all);
             }
@@ -95,7 +120,14 @@ impl Deploy {
         let entries = ask(WHO, self.rpc.clone().list_grants(request)).await?.grants;
         entries
             .into_iter()
-            .map(|entry| Ok(GrantRecord { policy: Policy::open(&self.domain, &entry.grant)?, revoked: entry.revoked, binds: entry.binds, references: entry.references }))
+            .map(|entry| {
+                Ok(GrantRecord {
+                    policy: Policy::open(&self.domain, &entry.grant)?,
+                    revoked: entry.revoked,
+                    binds: entry.binds,
+                    references: entry.references,
+                })
+            })
             .collect()
     }
 }

@@ -31,7 +31,14 @@ pub struct Route {
 pub async fn local(socket: impl AsRef<Path>) -> Result<HostClient<Channel>> {
     let socket = socket.as_ref();
     let io = UnixStream::connect(socket).await;
-    client(io.map_err(|e| refusal!(Unavailable, "cannot reach {WHO} at {}: {e}; start it with `tcx-host serve`", socket.display()))?).await
+    client(io.map_err(|e| {
+        refusal!(
+            Unavailable,
+            "cannot reach {WHO} at {}: {e}; start it with `tcx-host serve`",
+            socket.display()
+        )
+    })?)
+    .await
 }
 
 async fn client(io: impl Io) -> Result<HostClient<Channel>> {
@@ -45,8 +52,12 @@ impl Host {
         match self {
             Self::Local(socket) => local(socket).await,
             Self::Network { address, credential, now } => {
-                let server = tls::Server { domain: credential.domain.id(), role: Role::Host, now: Some(*now) };
-                client(tls::connect(crate::deploy::tcp(WHO, address).await?, server, Some(credential)).await?.io).await
+                let server =
+                    tls::Server { domain: credential.domain.id(), role: Role::Host, now: Some(*now) };
+                client(
+                    tls::connect(crate::deploy::tcp(WHO, address).await?, server, Some(credential)).await?.io,
+                )
+                .await
             }
         }
     }

@@ -84,7 +84,12 @@ impl Stored {
     /// The file is opened first, so that a token is not spent on keys that cannot be kept.
     async fn create(token: &Token, chip: &[u8], dir: &Path) -> Result<Self> {
         let path = dir.join(FILE);
-        require!(!path.exists(), NameTaken, "{} already holds an identity, whose keys would be lost; move it away, or use another directory", path.display());
+        require!(
+            !path.exists(),
+            NameTaken,
+            "{} already holds an identity, whose keys would be lost; move it away, or use another directory",
+            path.display()
+        );
         let unwritable = |e| io_failure("write", &path, &e);
         DirBuilder::new().recursive(true).mode(0o700).create(dir).map_err(unwritable)?;
         let mut file = NamedTempFile::new_in(dir).map_err(unwritable)?;
@@ -102,7 +107,10 @@ impl Stored {
             secret: <Secret>::random().expose().into(),
         };
         file.write_all(&Zeroizing::new(to_json(&stored)?)).map_err(unwritable)?;
-        file.persist_noclobber(&path).map_err(|e| e.error).and_then(|file| file.sync_all()).map_err(unwritable)?;
+        file.persist_noclobber(&path)
+            .map_err(|e| e.error)
+            .and_then(|file| file.sync_all())
+            .map_err(unwritable)?;
         File::open(dir).and_then(|dir| dir.sync_all()).map_err(unwritable)?;
         Ok(stored)
     }
@@ -110,7 +118,11 @@ impl Stored {
     fn read(dir: &Path, cure: &str) -> Result<Self> {
         let path: PathBuf = dir.join(FILE);
         let bytes = fs::read(&path).map(Zeroizing::new).map_err(|e| match e.kind() {
-            ErrorKind::NotFound => refusal!(Unauthenticated, "not enrolled: {} does not exist; get a token from the domain's operator, and run `{cure}`", path.display()),
+            ErrorKind::NotFound => refusal!(
+                Unauthenticated,
+                "not enrolled: {} does not exist; get a token from the domain's operator, and run `{cure}`",
+                path.display()
+            ),
             _ => io_failure("read", &path, &e),
         })?;
         from_versioned(&bytes, &path.display().to_string(), VERSION)
@@ -120,7 +132,11 @@ impl Stored {
         let domain = Domain::from_der(&self.root)?;
         let key = SigningKey::from_seed(Secret::from_slice(&self.key)?);
         let peer = domain.verify_undated(chain, role)?;
-        require!(peer.key == key.public(), BadCertificate, "the identity's certificate is for another key; restore the file from a backup");
+        require!(
+            peer.key == key.public(),
+            BadCertificate,
+            "the identity's certificate is for another key; restore the file from a backup"
+        );
         Ok((peer.subject.name, Credential { domain, key, chain: chain.clone() }))
     }
 
@@ -131,7 +147,10 @@ impl Stored {
     }
 
     fn host(&self) -> Result<HostIdentity> {
-        Ok(HostIdentity { credential: self.credential(&self.host_chain, Role::Host)?.1, owner: self.owner()? })
+        Ok(HostIdentity {
+            credential: self.credential(&self.host_chain, Role::Host)?.1,
+            owner: self.owner()?,
+        })
     }
 }
 

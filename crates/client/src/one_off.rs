@@ -20,7 +20,12 @@ impl Identity {
     ///
     /// The arguments and environment go into the image's encrypted configuration and not into
     /// the grant, which the Root VM and the Deploy Service read.
-    pub fn one_off(&self, layers: Vec<Layer>, request: ContainerRequest, seccomp: Option<serde_json::Value>) -> Result<OneOff> {
+    pub fn one_off(
+        &self,
+        layers: Vec<Layer>,
+        request: ContainerRequest,
+        seccomp: Option<serde_json::Value>,
+    ) -> Result<OneOff> {
         let config = ImageConfig {
             cmd: request.args,
             env: request.env,
@@ -34,7 +39,8 @@ impl Identity {
         let unsigned = Manifest::seal(domain, self.name.clone(), &self.secret, layers, &contents)?;
         let manifest = self.credential.sign(&unsigned)?;
 
-        let ContainerRequest { capabilities, stdin, terminal, read_only, no_new_privileges, groups, .. } = request;
+        let ContainerRequest { capabilities, stdin, terminal, read_only, no_new_privileges, groups, .. } =
+            request;
         let container = ContainerGrant {
             capabilities: capabilities.clone(),
             groups,
@@ -45,9 +51,18 @@ impl Identity {
             seccomp,
             ..ContainerGrant::new(Envelope::parse(&manifest)?.digest())
         };
-        let terms = Terms { domain, owner: self.name.clone(), containers: vec![container], logs: Logs::Host, hosts: None, max_binds: None };
+        let terms = Terms {
+            domain,
+            owner: self.name.clone(),
+            containers: vec![container],
+            logs: Logs::Host,
+            hosts: None,
+            max_binds: None,
+        };
         Ok(OneOff {
-            selector: Selector { choice: Some(Choice::OneOff(self.credential.sign(&Grant::new(&terms, None)?)?)) },
+            selector: Selector {
+                choice: Some(Choice::OneOff(self.credential.sign(&Grant::new(&terms, None)?)?)),
+            },
             manifest,
             key: (&unsigned.key(&self.secret)?).into(),
             request: ContainerRequest { capabilities, stdin, terminal, ..ContainerRequest::default() },

@@ -20,9 +20,10 @@ impl Purpose<'_> {
         let (label, fields): (&str, Vec<&[u8]>) = match *self {
             Self::Certify { session } => ("tcx v1 certify", vec![session]),
             Self::Bind { nonce, selector } => ("tcx v1 bind", vec![nonce, selector]),
-            Self::Prove { nonce, session, receipt, images } => {
-                ("tcx v1 prove", [nonce, session, receipt].into_iter().chain(images.iter().map(|id| &id.0[..])).collect())
-            }
+            Self::Prove { nonce, session, receipt, images } => (
+                "tcx v1 prove",
+                [nonce, session, receipt].into_iter().chain(images.iter().map(|id| &id.0[..])).collect(),
+            ),
         };
         let mut hash = Context::new(&SHA512);
         for part in [label.as_bytes(), &key.signing.0, &key.encryption.0].into_iter().chain(fields) {

@@ -27,13 +27,25 @@ pub fn launch_digest(firmware: &Path, vcpus: u32) -> Result<Measurement> {
 
 /// [`launch_digest`] for each count, hashing the firmware once.
 pub fn launch_digests(firmware: &Path, vcpus: RangeInclusive<u32>) -> Result<Vec<Measurement>> {
-    let failed = |e| refusal!(Firmware, "cannot measure {}: {e}; it must be an SEV-SNP build of OVMF", firmware.display());
-    let length = firmware.metadata().map_err(|e| refusal!(Firmware, "cannot read {}: {e}", firmware.display()))?.len();
-    require!(length > 0 && length % 4096 == 0, Firmware, "cannot measure {}: its size is not a whole number of pages", firmware.display());
+    let failed = |e| {
+        refusal!(Firmware, "cannot measure {}: {e}; it must be an SEV-SNP build of OVMF", firmware.display())
+    };
+    let length =
+        firmware.metadata().map_err(|e| refusal!(Firmware, "cannot read {}: {e}", firmware.display()))?.len();
+    require!(
+        length > 0 && length % 4096 == 0,
+        Firmware,
+        "cannot measure {}: its size is not a whole number of pages",
+        firmware.display()
+    );
     let pages = calc_snp_ovmf_hash(firmware.into()).map_err(failed)?.get_hex_ld();
     vcpus
         .map(|vcpus| {
-            require!((1..=MAX_VCPUS).contains(&vcpus), Unsupported, "a VM has from 1 to {MAX_VCPUS} vCPUs, not {vcpus}");
+            require!(
+                (1..=MAX_VCPUS).contains(&vcpus),
+                Unsupported,
+                "a VM has from 1 to {MAX_VCPUS} vCPUs, not {vcpus}"
+            );
             let digest = snp_calc_launch_digest(SnpMeasurementArgs {
                 vcpus,
                 vcpu_type: CpuType::EpycV4,
@@ -45,7 +57,8 @@ pub fn launch_digests(firmware: &Path, vcpus: RangeInclusive<u32>) -> Result<Vec
                 ovmf_hash_str: Some(&pages),
                 vmm_type: None,
             });
-            fixed(&hex::decode(digest.map_err(failed)?.get_hex_ld()).unwrap_or_default(), "a launch digest").map(Measurement)
+            fixed(&hex::decode(digest.map_err(failed)?.get_hex_ld()).unwrap_or_default(), "a launch digest")
+                .map(Measurement)
         })
         .collect()
 }

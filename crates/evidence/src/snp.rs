@@ -43,27 +43,51 @@ pub struct SignedReport<'a> {
 impl<'a> SignedReport<'a> {
     /// `certificates` are the VCEK, the ASK and the ARK.
     pub fn verify(report: &'a [u8], certificates: &[Vec<u8>], now: Time) -> Result<Self> {
-        let bytes = report.try_into().map_err(|_| refusal!(BadEvidence, "the report has {} bytes, not {REPORT_LENGTH}", report.len()))?;
+        let bytes = report.try_into().map_err(|_| {
+            refusal!(BadEvidence, "the report has {} bytes, not {REPORT_LENGTH}", report.len())
+        })?;
         let [vcek, ask, ark] = certificates else {
-            return Err(refusal!(BadEvidence, "the evidence has {} certificates, not the VCEK, ASK and ARK", certificates.len()));
+            return Err(refusal!(
+                BadEvidence,
+                "the evidence has {} certificates, not the VCEK, ASK and ARK",
+                certificates.len()
+            ));
         };
         let (vcek, ask, ark) = (parse(vcek, "VCEK", now)?, parse(ask, "ASK", now)?, parse(ark, "ARK", now)?);
         for (name, subject, issuer) in [("VCEK", &vcek, &ask), ("ASK", &ask, &ark)] {
-            require!(issuer.is_ca() && subject.verify_signature(Some(issuer.public_key())).is_ok(), BadEvidence, "the {name} was not signed by its issuer");
+            require!(
+                issuer.is_ca() && subject.verify_signature(Some(issuer.public_key())).is_ok(),
+                BadEvidence,
+                "the {name} was not signed by its issuer"
+            );
         }
 
         let report = Self { bytes, root: Digest::of(ark.public_key().raw) };
         let version = u32::from_le_bytes(report.field(VERSION)?);
-        require!((2..=5).contains(&version), UnsupportedVersion, "the report has version {version}, and tcx reads 2 to 5");
-        require!(u32::from_le_bytes(report.field(SIGNATURE_ALGORITHM)?) == ECDSA_P384_SHA384, BadEvidence, "the report is not signed with ECDSA P-384");
-        let signature: Vec<u8> = [SIGNATURE_R, SIGNATURE_S].into_iter().flat_map(|part| bytes[part].iter().rev().copied()).collect();
+        require!(
+            (2..=5).contains(&version),
+            UnsupportedVersion,
+            "the report has version {version}, and tcx reads 2 to 5"
+        );
+        require!(
+            u32::from_le_bytes(report.field(SIGNATURE_ALGORITHM)?) == ECDSA_P384_SHA384,
+            BadEvidence,
+            "the report is not signed with ECDSA P-384"
+        );
+        let signature: Vec<u8> = [SIGNATURE_R, SIGNATURE_S]
+            .into_iter()
+            .flat_map(|part| bytes[part].iter().rev().copied())
+            .collect();
         UnparsedPublicKey::new(&ECDSA_P384_SHA384_FIXED, &vcek.public_key().subject_public_key.data)
             .verify(&bytes[SIGNED], &signature)
             .map_err(|_| refusal!(BadEvidence, "the report's signature is wrong"))?;
 
         // Turin's certificates hold only the id's first 8 bytes.
-        let is_hardware_id = |extension: &&X509Extension<'_>| extension.oid.iter().is_some_and(|arcs| arcs.eq(HARDWARE_ID_OID));
-        let hardware_id = vcek.extensions().iter().find(is_hardware_id).map_or(&[][..], |extension| extension.value);
+        let is_hardware_id = |extension: &&X509Extension<'_>| {
+            extension.oid.iter().is_some_and(|arcs| arcs.eq(HARDWARE_ID_OID))
+        };
+        let hardware_id =
+            vcek.extensions().iter().find(is_hardware_id).map_or(&[][..], |extension| extension.value);
         require!(
             matches!(hardware_id.len(), 8 | 64) && bytes[CHIP_ID].starts_with(hardware_id),
             BadEvidence,
@@ -81,6 +105,10 @@ fn parse<'a>(der: &'a [u8], name: &str, now: Time) -> Result<X509Certificate<'a>
     let Ok(([], certificate)) = X509Certificate::from_der(der) else {
         return Err(refusal!(BadEvidence, "the {name} is not a DER certificate"));
     };
-    require!(certificate.validity().is_valid_at(now.calendar().into()), BadEvidence, "the {name} is not valid at {now}");
+    require!(
+        certificate.validity().is_valid_at(now.calendar().into()),
+        BadEvidence,
+        "the {name} is not valid at {now}"
+    );
     Ok(certificate)
 }

@@ -71,8 +71,16 @@ impl References {
         let platform = Platform::Sim;
 
         let policy = u64::from_le_bytes(report.field(snp::POLICY)?);
-        require!(policy & snp::POLICY_DEBUG == 0, DebugGuest, "the VM was launched with debugging on, so its host can read it");
-        require!(policy & snp::POLICY_MIGRATION_AGENT == 0, DebugGuest, "the VM was launched with a migration agent, which can read it");
+        require!(
+            policy & snp::POLICY_DEBUG == 0,
+            DebugGuest,
+            "the VM was launched with debugging on, so its host can read it"
+        );
+        require!(
+            policy & snp::POLICY_MIGRATION_AGENT == 0,
+            DebugGuest,
+            "the VM was launched with a migration agent, which can read it"
+        );
         require!(report.field(snp::VMPL)? == [0; 4], BadEvidence, "the report was not made at VMPL 0");
 
         let measurement = Measurement(report.field(snp::MEASUREMENT)?);
@@ -94,6 +102,13 @@ impl References {
             ReplayedEvidence,
             "the evidence was made for another key, connection or request: it was replayed"
         );
-        Ok(Attested { key, pinned_grant, platform, measurement, chip: report.field(snp::CHIP_ID)?, launch: report.field(snp::REPORT_ID)? })
+        Ok(Attested {
+            key,
+            pinned_grant,
+            platform,
+            measurement,
+            chip: report.field(snp::CHIP_ID)?,
+            launch: report.field(snp::REPORT_ID)?,
+        })
     }
 }

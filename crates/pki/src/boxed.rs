@@ -1,6 +1,9 @@
 //! Encryption to a public key: HPKE (RFC 9180) with X25519, HKDF-SHA256 and ChaCha20-Poly1305.
 
-use hpke::{Deserializable, Kem, OpModeR, OpModeS, Serializable, aead::ChaCha20Poly1305, kdf::HkdfSha256, kem::X25519HkdfSha256};
+use hpke::{
+    Deserializable, Kem, OpModeR, OpModeS, Serializable, aead::ChaCha20Poly1305, kdf::HkdfSha256,
+    kem::X25519HkdfSha256,
+};
 use serde::{Deserialize, Serialize};
 use zeroize::Zeroizing;
 
@@ -32,9 +35,16 @@ impl BoxKey {
         let failed = || refusal!(BadSignature, "the data was changed, or was encrypted to another key");
         let (encapsulated, ciphertext) = boxed.split_at_checked(32).ok_or_else(failed)?;
         let encapsulated = <X25519 as Kem>::EncappedKey::from_bytes(encapsulated).map_err(|_| failed())?;
-        hpke::single_shot_open::<ChaCha20Poly1305, HkdfSha256, X25519>(&OpModeR::Base, &self.private, &encapsulated, context, ciphertext, &[])
-            .map(Zeroizing::new)
-            .map_err(|_| failed())
+        hpke::single_shot_open::<ChaCha20Poly1305, HkdfSha256, X25519>(
+            &OpModeR::Base,
+            &self.private,
+            &encapsulated,
+            context,
+            ciphertext,
+            &[],
+        )
+        .map(Zeroizing::new)
+        .map_err(|_| failed())
     }
 }
 
@@ -43,8 +53,14 @@ impl BoxPublic {
     pub fn seal(&self, context: &[u8], plaintext: &[u8]) -> Result<Vec<u8>> {
         let failed = |e| refusal!(Malformed, "cannot encrypt to this public key: {e}");
         let public = <X25519 as Kem>::PublicKey::from_bytes(&self.0).map_err(failed)?;
-        let (encapsulated, ciphertext) =
-            hpke::single_shot_seal::<ChaCha20Poly1305, HkdfSha256, X25519>(&OpModeS::Base, &public, context, plaintext, &[]).map_err(failed)?;
+        let (encapsulated, ciphertext) = hpke::single_shot_seal::<ChaCha20Poly1305, HkdfSha256, X25519>(
+            &OpModeS::Base,
+            &public,
+            context,
+            plaintext,
+            &[],
+        )
+        .map_err(failed)?;
         Ok([encapsulated.to_bytes().as_slice(), &ciphertext].concat())
     }
 }

@@ -16,7 +16,11 @@ impl<'a> Certificate<'a> {
 
     pub fn key(&self) -> Result<PublicKey> {
         let info = self.0.public_key();
-        require!(info.algorithm.algorithm == OID_SIG_ED25519, BadCertificate, "a certificate's key is not Ed25519");
+        require!(
+            info.algorithm.algorithm == OID_SIG_ED25519,
+            BadCertificate,
+            "a certificate's key is not Ed25519"
+        );
         fixed(&info.subject_public_key.data, "a certificate's key").map(PublicKey)
     }
 

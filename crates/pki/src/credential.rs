@@ -1,7 +1,8 @@
 //! A key with its certificates, and the issuing of more.
 
 use rcgen::{
-    BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyUsagePurpose, SanType,
+    BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer,
+    KeyUsagePurpose, SanType,
 };
 
 use crate::{Chain, Domain, PublicKey, Refusal, Result, Role, SigningKey, Subject, Time, refusal};
@@ -32,7 +33,8 @@ impl Credential {
     pub fn issue(&self, subject: &Subject, key: PublicKey, validity: Validity) -> Result<Chain> {
         let common_name = format!("tcx {} {}", subject.role.label(), key.id().short());
         let mut parameters = parameters(subject.role, &common_name, validity);
-        parameters.subject_alt_names = vec![SanType::URI(subject.uri(self.domain.id()).try_into().map_err(failed)?)];
+        parameters.subject_alt_names =
+            vec![SanType::URI(subject.uri(self.domain.id()).try_into().map_err(failed)?)];
         parameters.serial_number = Some(crate::random::<16>().to_vec().into());
 
         let own = self.chain.first().map_or(self.domain.der(), Vec::as_slice);
@@ -62,7 +64,8 @@ fn parameters(role: Role, common_name: &str, validity: Validity) -> CertificateP
         }
         None => {
             parameters.is_ca = IsCa::ExplicitNoCa;
-            parameters.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth, ExtendedKeyUsagePurpose::ClientAuth];
+            parameters.extended_key_usages =
+                vec![ExtendedKeyUsagePurpose::ServerAuth, ExtendedKeyUsagePurpose::ClientAuth];
         }
     }
     parameters

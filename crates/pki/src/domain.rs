@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use crate::{Digest, PublicKey, Result, Role, Subject, Time, Validity, certificate::Certificate, refusal, require};
+use crate::{
+    Digest, PublicKey, Result, Role, Subject, Time, Validity, certificate::Certificate, refusal, require,
+};
 
 /// DER certificates, from the subject's own up to, but not including, the root.
 pub type Chain = Vec<Vec<u8>>;
@@ -29,7 +31,11 @@ pub struct Peer {
 impl Domain {
     pub fn from_der(root: &[u8]) -> Result<Self> {
         let certificate = Certificate::parse(root)?;
-        require!(certificate.is_signed_by(&certificate), BadCertificate, "the domain's root is not a self-signed CA certificate");
+        require!(
+            certificate.is_signed_by(&certificate),
+            BadCertificate,
+            "the domain's root is not a self-signed CA certificate"
+        );
         Ok(Self { root: root.into(), id: Digest::of(root) })
     }
 
@@ -56,7 +62,9 @@ impl Domain {
 
     /// Checks all but the dates: for what was signed long ago, and for signed time itself.
     pub fn verify_undated(&self, chain: &[Vec<u8>], role: Role) -> Result<Peer> {
-        let (leaf, rest) = chain.split_first().ok_or_else(|| refusal!(BadCertificate, "the certificate of {role} is missing"))?;
+        let (leaf, rest) = chain
+            .split_first()
+            .ok_or_else(|| refusal!(BadCertificate, "the certificate of {role} is missing"))?;
         let certificate = Certificate::parse(leaf)?;
         let (domain, subject) = certificate.identity()?;
         require!(
@@ -66,14 +74,25 @@ impl Domain {
             domain.short(),
             self.id.short()
         );
-        require!(subject.role == role, WrongRole, "the certificate of {} cannot be used as that of {role}", subject.role);
+        require!(
+            subject.role == role,
+            WrongRole,
+            "the certificate of {} cannot be used as that of {role}",
+            subject.role
+        );
 
         let (issuer, issuer_der) = match (role.issuer(), rest) {
             (Some(Role::Root), []) => (None, self.der()),
-            (Some(above), [der, ..]) if above != Role::Root => (Some(Box::new(self.verify_undated(rest, above)?)), &der[..]),
+            (Some(above), [der, ..]) if above != Role::Root => {
+                (Some(Box::new(self.verify_undated(rest, above)?)), &der[..])
+            }
             _ => return Err(refusal!(BadCertificate, "the chain of {role} has the wrong length")),
         };
-        require!(certificate.is_signed_by(&Certificate::parse(issuer_der)?), BadCertificate, "the certificate of {role} was not signed by its issuer");
+        require!(
+            certificate.is_signed_by(&Certificate::parse(issuer_der)?),
+            BadCertificate,
+            "the certificate of {role} was not signed by its issuer"
+        );
 
         let mut validity = certificate.validity();
         if let Some(issuer) = &issuer {

@@ -66,6 +66,9 @@ pub mod base64_list {
 
     pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<Vec<u8>>, D::Error> {
         let texts = Vec::<String>::deserialize(deserializer)?;
-        texts.iter().map(|text| super::decode(text, "a field").map_err(|e| D::Error::custom(e.message))).collect()
+        texts
+            .iter()
+            .map(|text| super::decode(text, "a field").map_err(|e| D::Error::custom(e.message)))
+            .collect()
     }
 }

@@ -64,7 +64,12 @@ impl Envelope {
 
     /// The document, on nobody's word: for routing, or when [`Self::digest`] is vouched for.
     pub fn unverified<D: Document>(&self) -> Result<D> {
-        require!(self.kind == D::KIND, Malformed, "expected a signed {}, and found another kind of document", D::KIND);
+        require!(
+            self.kind == D::KIND,
+            Malformed,
+            "expected a signed {}, and found another kind of document",
+            D::KIND
+        );
         from_versioned(&self.payload, &format!("the {}", D::KIND), D::VERSION)
     }
 }
@@ -74,7 +79,13 @@ impl Credential {
     pub fn sign<D: Document>(&self, document: &D) -> Result<Vec<u8>> {
         let payload = to_json(document)?;
         let signature = self.key.sign(D::KIND, &payload);
-        to_json(&Envelope { version: VERSION, kind: D::KIND.into(), payload, signature, chain: self.chain.clone() })
+        to_json(&Envelope {
+            version: VERSION,
+            kind: D::KIND.into(),
+            payload,
+            signature,
+            chain: self.chain.clone(),
+        })
     }
 }
 
@@ -89,7 +100,9 @@ impl Domain {
     /// Verifies an envelope that outlives its signer's certificate: an image, a log, a receipt.
     pub fn open_undated<D: Document>(&self, bytes: &[u8]) -> Result<Verified<D>> {
         let envelope = Envelope::parse(bytes)?;
-        let signer = self.verify_undated(&envelope.chain, D::SIGNER).map_err(|e| e.context(format!("the {}'s signer", D::KIND)))?;
+        let signer = self
+            .verify_undated(&envelope.chain, D::SIGNER)
+            .map_err(|e| e.context(format!("the {}'s signer", D::KIND)))?;
         signer.key.verify(D::KIND, &envelope.payload, &envelope.signature)?;
         Ok(Verified { document: envelope.unverified()?, signer, digest: envelope.digest() })
     }

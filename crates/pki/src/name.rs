@@ -35,7 +35,9 @@ impl TryFrom<String> for Name {
     fn try_from(text: String) -> Result<Self> {
         let plain = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit();
         require!(
-            text.len() <= 128 && text.starts_with(plain) && text.chars().all(|c| plain(c) || "._-".contains(c)),
+            text.len() <= 128
+                && text.starts_with(plain)
+                && text.chars().all(|c| plain(c) || "._-".contains(c)),
             Malformed,
             "{text:?} is not a name: use up to 128 of a-z, 0-9, '.', '_' and '-', beginning with a letter or a digit"
         );

@@ -118,12 +118,16 @@ impl Reader {
     /// Takes one line, which may have a prefix such as a timestamp.
     pub fn line(&mut self, line: &str) -> Vec<Event> {
         let mut events = Vec::new();
-        let fields: Vec<&str> = line.rsplit_once(MARK).map_or("", |(_, rest)| rest).split_whitespace().collect();
+        let fields: Vec<&str> =
+            line.rsplit_once(MARK).map_or("", |(_, rest)| rest).split_whitespace().collect();
         let result = match fields[..] {
             [] if line.trim().is_empty() => Ok(()),
             ["H", header] => self.header(header, &mut events),
             ["R", number, record] => self.record(number, record, &mut events),
-            _ => Err(refusal!(BadRecord, "the line is not a sealed record: the VM did not write it, or the grant has `--logs host`")),
+            _ => Err(refusal!(
+                BadRecord,
+                "the line is not a sealed record: the VM did not write it, or the grant has `--logs host`"
+            )),
         };
         events.extend(result.err().map(Event::Fault));
         events
@@ -131,16 +135,32 @@ impl Reader {
 
     /// Checks that the log ended where the VM ended it.
     pub fn finish(&self) -> Result<()> {
-        let run = self.run.as_ref().ok_or_else(|| refusal!(BadRecord, "the input has no log header; give the whole log, from its first line"))?;
-        require!(run.closed, BadRecord, "the log has no closing record: the container is still running, or it crashed, or the log was cut off");
+        let run = self.run.as_ref().ok_or_else(|| {
+            refusal!(BadRecord, "the input has no log header; give the whole log, from its first line")
+        })?;
+        require!(
+            run.closed,
+            BadRecord,
+            "the log has no closing record: the container is still running, or it crashed, or the log was cut off"
+        );
         Ok(())
     }
 
     fn header(&mut self, text: &str, events: &mut Vec<Event>) -> Result<()> {
         let header = self.domain.open_undated::<Header>(&encoding::decode(text, "the log header")?)?;
         let receipt = self.domain.open_undated::<Receipt>(&header.receipt)?.document;
-        require!(receipt.vm.signing == header.signer.key, BadRecord, "the log header holds another VM's receipt");
-        require!(receipt.owner == self.owner, WrongOwner, "this log belongs to owner {}, and you are {}", receipt.owner, self.owner);
+        require!(
+            receipt.vm.signing == header.signer.key,
+            BadRecord,
+            "the log header holds another VM's receipt"
+        );
+        require!(
+            receipt.owner == self.owner,
+            WrongOwner,
+            "this log belongs to owner {}, and you are {}",
+            receipt.owner,
+            self.owner
+        );
         require!(!self.headers.contains(&header.digest), BadRecord, "the log header is repeated");
         let key = Secret::from_slice(&self.key.open(&key_context(header.signer.key), &header.key)?)?;
 
@@ -154,14 +174,22 @@ impl Reader {
     }
 
     fn record(&mut self, number: &str, text: &str, events: &mut Vec<Event>) -> Result<()> {
-        let run = self.run.as_mut().ok_or_else(|| refusal!(BadRecord, "a record comes before any header that you can open"))?;
+        let run = self
+            .run
+            .as_mut()
+            .ok_or_else(|| refusal!(BadRecord, "a record comes before any header that you can open"))?;
         let forged = || refusal!(BadRecord, "a record is forged or damaged");
         let number: u64 = number.parse().map_err(|_| forged())?;
         let sealed = encoding::decode(text, "a record").map_err(|_| forged())?;
         let plain = run.key.decrypt(nonce(number), &[], &sealed).map_err(|_| forged())?;
         require!(number >= run.next, BadRecord, "record {number} is repeated or out of order");
         if number > run.next {
-            events.push(Event::Fault(refusal!(BadRecord, "records {} to {} are missing or out of order", run.next, number - 1)));
+            events.push(Event::Fault(refusal!(
+                BadRecord,
+                "records {} to {} are missing or out of order",
+                run.next,
+                number - 1
+            )));
         }
         run.next = number.saturating_add(1);
         match plain.split_first() {

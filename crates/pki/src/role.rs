@@ -26,8 +26,17 @@ pub enum Role {
 }
 
 impl Role {
-    pub const ALL: [Self; 9] =
-        [Self::Root, Self::Service, Self::OwnerCa, Self::Owner, Self::HostCa, Self::Host, Self::RootVmCa, Self::RootVm, Self::Vm];
+    pub const ALL: [Self; 9] = [
+        Self::Root,
+        Self::Service,
+        Self::OwnerCa,
+        Self::Owner,
+        Self::HostCa,
+        Self::Host,
+        Self::RootVmCa,
+        Self::RootVm,
+        Self::Vm,
+    ];
 
     pub fn issuer(self) -> Option<Self> {
         match self {

@@ -52,7 +52,8 @@ impl Secret {
             }
         }
         const { assert!(M <= 255 * 32) };
-        let info: Vec<u8> = context.iter().flat_map(|part| [&(part.len() as u64).to_be_bytes(), *part].concat()).collect();
+        let info: Vec<u8> =
+            context.iter().flat_map(|part| [&(part.len() as u64).to_be_bytes(), *part].concat()).collect();
         let mut out = Secret(vec![0; M].into());
         hkdf::Salt::new(hkdf::HKDF_SHA256, label.as_bytes())
             .extract(&self.0)
@@ -79,7 +80,12 @@ impl Secret {
         buffer
     }
 
-    pub fn decrypt(&self, nonce: [u8; 12], associated: &[u8], ciphertext: &[u8]) -> Result<Zeroizing<Vec<u8>>> {
+    pub fn decrypt(
+        &self,
+        nonce: [u8; 12],
+        associated: &[u8],
+        ciphertext: &[u8],
+    ) -> Result<Zeroizing<Vec<u8>>> {
         let mut buffer = Zeroizing::new(ciphertext.to_vec());
         let length = self
             .gcm()

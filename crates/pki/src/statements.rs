@@ -24,7 +24,11 @@ impl SignedTime {
     /// Verifies the answer to the question `nonce`.
     pub fn open(domain: &Domain, bytes: &[u8], nonce: &[u8; 32]) -> Result<Self> {
         let signed = domain.open_undated::<Self>(bytes)?;
-        require!(signed.nonce == *nonce, ReplayedEvidence, "the signed time answers another question: it was replayed");
+        require!(
+            signed.nonce == *nonce,
+            ReplayedEvidence,
+            "the signed time answers another question: it was replayed"
+        );
         signed.signer.valid_at(Time(signed.unix_millis / 1000))?;
         Ok(signed.document)
     }
@@ -48,8 +52,16 @@ impl Document for RootVmList {
 impl RootVmList {
     /// Checks that `vm` was certified by a Root VM on this list, and gives that Root VM.
     pub fn vouch_for_vm<'a>(&self, vm: &'a Peer, now: Time) -> Result<&'a Peer> {
-        let root_vm = vm.issuer.as_deref().ok_or_else(|| refusal!(WrongRole, "the certificate is not a container VM's"))?;
-        require!(now <= self.expires, InvalidRootVm, "the list of valid Root VMs expired at {}; fetch a new one", self.expires);
+        let root_vm = vm
+            .issuer
+            .as_deref()
+            .ok_or_else(|| refusal!(WrongRole, "the certificate is not a container VM's"))?;
+        require!(
+            now <= self.expires,
+            InvalidRootVm,
+            "the list of valid Root VMs expired at {}; fetch a new one",
+            self.expires
+        );
         require!(
             self.keys.contains(&root_vm.key.id()),
             InvalidRootVm,
@@ -94,6 +106,11 @@ pub struct Receipt {
     pub time: Time,
     /// The digest of the encrypted image keys that go with this receipt.
     pub keys: Digest,
+}
+
+impl Receipt {
+    /// The context in which the image keys are encrypted to the VM.
+    pub const KEYS_CONTEXT: &[u8] = b"tcx v1 image keys";
 }
 
 impl Document for Receipt {

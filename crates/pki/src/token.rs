@@ -31,11 +31,16 @@ impl FromStr for Token {
     type Err = Refusal;
 
     fn from_str(text: &str) -> Result<Self> {
-        let bad = || refusal!(BadToken, "this is not a whole tcx token; paste all that `tcx-deploy token` printed");
+        let bad =
+            || refusal!(BadToken, "this is not a whole tcx token; paste all that `tcx-deploy token` printed");
         let body = text.trim().strip_prefix(PREFIX).ok_or_else(bad)?;
         let bytes = Zeroizing::new(encoding::decode(body, "the token").map_err(|_| bad())?);
         let (keys, address) = bytes.split_at_checked(64).ok_or_else(bad)?;
         let address = str::from_utf8(address).ok().filter(|address| address.contains(':')).ok_or_else(bad)?;
-        Ok(Self { domain: Digest::from_slice(&keys[..32])?, secret: Secret::from_slice(&keys[32..])?, address: address.into() })
+        Ok(Self {
+            domain: Digest::from_slice(&keys[..32])?,
+            secret: Secret::from_slice(&keys[32..])?,
+            address: address.into(),
+        })
     }
 }

@@ -30,7 +30,11 @@ pub fn parse(name: &str) -> Result<BTreeSet<String>> {
         return Ok(set(ALL));
     }
     let bare = upper.strip_prefix("CAP_").unwrap_or(&upper);
-    require!(ALL.split(' ').any(|known| known == bare), Malformed, "{name:?} is not a capability; see capabilities(7)");
+    require!(
+        ALL.split(' ').any(|known| known == bare),
+        Malformed,
+        "{name:?} is not a capability; see capabilities(7)"
+    );
     Ok(set(bare))
 }
 

@@ -23,17 +23,33 @@ pub struct Bound {
 #[derive(Clone, Copy, Debug)]
 pub enum Action<'a> {
     BindStored,
-    BindOneOff { signer: &'a Name },
+    BindOneOff {
+        signer: &'a Name,
+    },
     Attest,
     AttachWritable,
     Configure,
-    Create { container: &'a str, image: Digest, request: &'a ContainerRequest, brings_key: bool },
+    Create {
+        container: &'a str,
+        image: Digest,
+        request: &'a ContainerRequest,
+        brings_key: bool,
+    },
     Start,
     Wait,
     Delete,
-    Kill { container: &'a str, signal: u32, stop_signal: u32, all: bool },
-    Resize { container: &'a str },
-    WriteStdin { container: &'a str },
+    Kill {
+        container: &'a str,
+        signal: u32,
+        stop_signal: u32,
+        all: bool,
+    },
+    Resize {
+        container: &'a str,
+    },
+    WriteStdin {
+        container: &'a str,
+    },
     /// The output is already sealed if the grant says so.
     ReadOutput,
 }
@@ -45,13 +61,26 @@ pub struct Allowed(());
 
 pub fn decide(bound: Option<&Bound>, caller: &Caller, action: Action<'_>) -> Result<Allowed> {
     match action {
-        Action::Attest => require!(*caller != Caller::Host, Unauthenticated, "only an owner may ask for evidence, over mutual TLS"),
+        Action::Attest => require!(
+            *caller != Caller::Host,
+            Unauthenticated,
+            "only an owner may ask for evidence, over mutual TLS"
+        ),
         // The bind itself refuses to happen twice.
         Action::BindStored => {}
         Action::BindOneOff { signer } => {
-            require!(*caller == Caller::Owner(signer.clone()), WrongOwner, "only owner {signer} may bring its own grant, over mutual TLS");
+            require!(
+                *caller == Caller::Owner(signer.clone()),
+                WrongOwner,
+                "only owner {signer} may bring its own grant, over mutual TLS"
+            );
         }
-        Action::AttachWritable | Action::Configure | Action::Start | Action::Wait | Action::Delete | Action::ReadOutput => {
+        Action::AttachWritable
+        | Action::Configure
+        | Action::Start
+        | Action::Wait
+        | Action::Delete
+        | Action::ReadOutput => {
             driven_by(bound, caller)?;
         }
         Action::Create { container, image, request, brings_key } => {
@@ -63,7 +92,11 @@ pub fn decide(bound: Option<&Bound>, caller: &Caller, action: Action<'_>) -> Res
                 "grant {id} does not allow image {} (image): it is another image, or its manifest was changed",
                 image.short()
             );
-            require!(!brings_key || *caller != Caller::Host, NotGranted, "the host may not bring an image key");
+            require!(
+                !brings_key || *caller != Caller::Host,
+                NotGranted,
+                "the host may not bring an image key"
+            );
             if let Some(excess) = request.excess(granted) {
                 return Err(refusal!(NotGranted, "grant {id} does not allow {excess}"));
             }
@@ -78,16 +111,30 @@ pub fn decide(bound: Option<&Bound>, caller: &Caller, action: Action<'_>) -> Res
                     "grant {id} does not allow the signal {} (signals); grant it with `tcx grant --signal`",
                     signals::name(signal)
                 );
-                require!(!all, NotGranted, "grant {id} does not allow a signal to every process, other than SIGKILL (signals)");
+                require!(
+                    !all,
+                    NotGranted,
+                    "grant {id} does not allow a signal to every process, other than SIGKILL (signals)"
+                );
             }
         }
         Action::Resize { container } => {
             let policy = driven_by(bound, caller)?;
-            require!(policy.container(container)?.terminal, NotGranted, "grant {} does not allow a terminal (terminal)", policy.id().short());
+            require!(
+                policy.container(container)?.terminal,
+                NotGranted,
+                "grant {} does not allow a terminal (terminal)",
+                policy.id().short()
+            );
         }
         Action::WriteStdin { container } => {
             let policy = driven_by(bound, caller)?;
-            require!(policy.container(container)?.stdin, NotGranted, "grant {} does not allow stdin (stdin)", policy.id().short());
+            require!(
+                policy.container(container)?.stdin,
+                NotGranted,
+                "grant {} does not allow stdin (stdin)",
+                policy.id().short()
+            );
         }
     }
     Ok(Allowed(()))
@@ -95,10 +142,19 @@ pub fn decide(bound: Option<&Bound>, caller: &Caller, action: Action<'_>) -> Res
 
 /// The policy, if `caller` is the one that runs this VM's containers.
 fn driven_by<'a>(bound: Option<&'a Bound>, caller: &Caller) -> Result<&'a Policy> {
-    let Bound { policy, mode } = bound.ok_or_else(|| refusal!(OutOfOrder, "the VM is not bound to a grant yet"))?;
+    let Bound { policy, mode } =
+        bound.ok_or_else(|| refusal!(OutOfOrder, "the VM is not bound to a grant yet"))?;
     match caller {
-        Caller::Host => require!(*mode == Mode::Granted, NotGranted, "in {mode} mode only the VM's owner may call, over mutual TLS"),
-        Caller::Owner(name) => require!(*name == policy.terms().owner, WrongOwner, "this VM belongs to another owner than {name}"),
+        Caller::Host => require!(
+            *mode == Mode::Granted,
+            NotGranted,
+            "in {mode} mode only the VM's owner may call, over mutual TLS"
+        ),
+        Caller::Owner(name) => require!(
+            *name == policy.terms().owner,
+            WrongOwner,
+            "this VM belongs to another owner than {name}"
+        ),
     }
     Ok(policy)
 }

@@ -4,7 +4,9 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
-use tcx_pki::{BoxPublic, Digest, Document, Domain, Name, Result, Role, Time, encoding::from_json, refusal, require};
+use tcx_pki::{
+    BoxPublic, Digest, Document, Domain, Name, Result, Role, Time, encoding::from_json, refusal, require,
+};
 
 use crate::capabilities;
 
@@ -113,7 +115,8 @@ pub struct Policy {
 impl Grant {
     pub fn new(terms: &Terms, expires: Option<Time>) -> Result<Self> {
         terms.validate()?;
-        let terms = serde_json::value::to_raw_value(terms).map_err(|e| refusal!(Internal, "cannot encode the grant: {e}"))?;
+        let terms = serde_json::value::to_raw_value(terms)
+            .map_err(|e| refusal!(Internal, "cannot encode the grant: {e}"))?;
         Ok(Self { version: Self::VERSION, terms, expires })
     }
 
@@ -124,13 +127,28 @@ impl Grant {
 
 impl Policy {
     pub fn open(domain: &Domain, envelope: &[u8]) -> Result<Self> {
-        require!(envelope.len() <= MAX_BYTES, Malformed, "the grant has {} bytes, and the limit is {MAX_BYTES}; move large values into the image", envelope.len());
+        require!(
+            envelope.len() <= MAX_BYTES,
+            Malformed,
+            "the grant has {} bytes, and the limit is {MAX_BYTES}; move large values into the image",
+            envelope.len()
+        );
         let grant = domain.open_undated::<Grant>(envelope)?;
         let terms: Terms = from_json(grant.terms.get().as_bytes(), "the grant's terms")?;
         terms.validate()?;
-        require!(terms.domain == domain.id(), WrongDomain, "the grant is for domain {}", terms.domain.short());
+        require!(
+            terms.domain == domain.id(),
+            WrongDomain,
+            "the grant is for domain {}",
+            terms.domain.short()
+        );
         let signer = &grant.signer.subject.name;
-        require!(terms.owner == *signer, WrongOwner, "the grant speaks for owner {}, but {signer} signed it", terms.owner);
+        require!(
+            terms.owner == *signer,
+            WrongOwner,
+            "the grant speaks for owner {}, but {signer} signed it",
+            terms.owner
+        );
         Ok(Self { id: grant.id(), terms, expires: grant.expires, document: grant.document.terms })
     }
 
@@ -157,7 +175,13 @@ impl Policy {
 
     /// The images that it names, each once, in order of id.
     pub fn images(&self) -> Vec<Digest> {
-        self.terms.containers.iter().map(|container| container.image).collect::<BTreeSet<_>>().into_iter().collect()
+        self.terms
+            .containers
+            .iter()
+            .map(|container| container.image)
+            .collect::<BTreeSet<_>>()
+            .into_iter()
+            .collect()
     }
 
     /// The container of this name, or with an empty name the only one.
@@ -173,7 +197,11 @@ impl Policy {
 impl Terms {
     fn validate(&self) -> Result<()> {
         let count = self.containers.len();
-        require!((1..=MAX_CONTAINERS).contains(&count), Malformed, "a grant has from 1 to {MAX_CONTAINERS} containers, not {count}");
+        require!(
+            (1..=MAX_CONTAINERS).contains(&count),
+            Malformed,
+            "a grant has from 1 to {MAX_CONTAINERS} containers, not {count}"
+        );
         let names: BTreeSet<_> = self.containers.iter().map(|container| &container.name).collect();
         require!(names.len() == count, Malformed, "two containers of the grant have the same name");
         self.containers.iter().try_for_each(ContainerGrant::validate)
@@ -206,13 +234,23 @@ impl ContainerGrant {
     fn validate(&self) -> Result<()> {
         let mut names = BTreeSet::new();
         for variable in &self.env {
-            let (name, _) = variable.split_once('=').ok_or_else(|| refusal!(Malformed, "the variable {variable:?} has no value; write NAME=VALUE"))?;
+            let (name, _) = variable.split_once('=').ok_or_else(|| {
+                refusal!(Malformed, "the variable {variable:?} has no value; write NAME=VALUE")
+            })?;
             require!(names.insert(name), Malformed, "the variable {name} is given twice; keep one");
         }
         for name in &self.host_env {
-            require!(names.insert(name), Malformed, "the variable {name} is both fixed and left to the host; choose one");
+            require!(
+                names.insert(name),
+                Malformed,
+                "the variable {name} is both fixed and left to the host; choose one"
+            );
         }
-        require!(names.iter().all(|name| !name.is_empty() && !name.contains('=')), Malformed, "a variable's name is empty or holds '='");
+        require!(
+            names.iter().all(|name| !name.is_empty() && !name.contains('=')),
+            Malformed,
+            "a variable's name is empty or holds '='"
+        );
         for path in self.working_dir.iter().chain(&self.volumes) {
             require!(path.starts_with('/'), Malformed, "the path {path:?} must begin with '/'");
         }
@@ -223,7 +261,8 @@ impl ContainerGrant {
 /// Checks text that stands for a grant's id.
 pub fn check_id_prefix(text: &str) -> Result<()> {
     require!(
-        (SHORTEST_ID..=64).contains(&text.len()) && text.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f')),
+        (SHORTEST_ID..=64).contains(&text.len())
+            && text.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f')),
         Malformed,
         "{text:?} is not a grant's id: give at least its first {SHORTEST_ID} hex digits, as `tcx grant ls` shows them"
     );

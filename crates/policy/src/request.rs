@@ -45,22 +45,52 @@ impl ContainerRequest {
     /// request alone: the host does not learn what the grant holds.
     pub(crate) fn excess(&self, grant: &ContainerGrant) -> Option<String> {
         let as_granted = self.args.is_empty() || self.args == [PLACEHOLDER_COMMAND];
-        let is_user = |asked: &String| grant.user.as_ref().is_some_and(|user| user == asked || format!("{user}:0") == *asked);
+        let is_user = |asked: &String| {
+            grant.user.as_ref().is_some_and(|user| user == asked || format!("{user}:0") == *asked)
+        };
         // A request cannot say "as granted" for these, so Docker's defaults stand for it.
         let default_capabilities = self.capabilities == crate::capabilities::default_set();
         let checks = [
-            (as_granted || self.args == grant.args, "these arguments (args); give none, or those after `--` in `tcx grant`"),
+            (
+                as_granted || self.args == grant.args,
+                "these arguments (args); give none, or those after `--` in `tcx grant`",
+            ),
             (self.user.as_ref().is_none_or(is_user), "this user (user); leave out --user"),
-            (self.groups.is_empty() || self.groups == grant.groups, "these groups (groups); leave out --group-add"),
-            (self.working_dir.is_none() || self.working_dir == grant.working_dir, "this working directory (working_dir); leave out --workdir"),
-            (default_capabilities || self.capabilities == grant.capabilities, "these capabilities (capabilities); leave out --cap-add and --cap-drop"),
+            (
+                self.groups.is_empty() || self.groups == grant.groups,
+                "these groups (groups); leave out --group-add",
+            ),
+            (
+                self.working_dir.is_none() || self.working_dir == grant.working_dir,
+                "this working directory (working_dir); leave out --workdir",
+            ),
+            (
+                default_capabilities || self.capabilities == grant.capabilities,
+                "these capabilities (capabilities); leave out --cap-add and --cap-drop",
+            ),
             (!self.stdin || grant.stdin, "stdin (stdin); leave out -i, or grant it with `tcx grant --stdin`"),
-            (!self.terminal || grant.terminal, "a terminal (terminal); leave out -t, or grant it with `tcx grant --tty`"),
-            (!self.read_only || grant.read_only, "a read-only root (read_only); leave out --read-only, or grant it with `tcx grant --read-only`"),
-            (!self.no_new_privileges || grant.no_new_privileges, "no-new-privileges (no_new_privileges); leave it out"),
-            (self.volumes.iter().all(|path| grant.volumes.contains(path)), "these volumes (volumes); leave out --volume"),
+            (
+                !self.terminal || grant.terminal,
+                "a terminal (terminal); leave out -t, or grant it with `tcx grant --tty`",
+            ),
+            (
+                !self.read_only || grant.read_only,
+                "a read-only root (read_only); leave out --read-only, or grant it with `tcx grant --read-only`",
+            ),
+            (
+                !self.no_new_privileges || grant.no_new_privileges,
+                "no-new-privileges (no_new_privileges); leave it out",
+            ),
+            (
+                self.volumes.iter().all(|path| grant.volumes.contains(path)),
+                "these volumes (volumes); leave out --volume",
+            ),
         ];
-        checks.into_iter().find(|(allowed, _)| !allowed).map(|(_, excess)| excess.to_owned()).or_else(|| self.excess_variable(grant))
+        checks
+            .into_iter()
+            .find(|(allowed, _)| !allowed)
+            .map(|(_, excess)| excess.to_owned())
+            .or_else(|| self.excess_variable(grant))
     }
 
     fn excess_variable(&self, grant: &ContainerGrant) -> Option<String> {
@@ -81,5 +111,8 @@ impl ContainerRequest {
 
 /// Whether this is a variable that the host may set, to this value.
 pub(crate) fn chosen_by_host(variable: &str, grant: &ContainerGrant) -> bool {
-    !variable.contains('\0') && variable.split_once('=').is_some_and(|(name, value)| grant.host_env.contains(name) || (name == "HOSTNAME" && is_host_name(value)))
+    !variable.contains('\0')
+        && variable.split_once('=').is_some_and(|(name, value)| {
+            grant.host_env.contains(name) || (name == "HOSTNAME" && is_host_name(value))
+        })
 }

@@ -47,7 +47,8 @@ impl Plan {
         require!(!args.is_empty(), Malformed, "the image has no command; give one after `--` in `tcx grant`");
 
         let terminal = request.terminal && grant.terminal;
-        let chosen = || request.env.iter().map(String::as_str).filter(|variable| chosen_by_host(variable, grant));
+        let chosen =
+            || request.env.iter().map(String::as_str).filter(|variable| chosen_by_host(variable, grant));
         // Later ones win. The host's HOSTNAME is only a default; what the grant leaves to it is not.
         let layers = [DEFAULT_PATH]
             .into_iter()
@@ -67,14 +68,19 @@ impl Plan {
         let mut volumes: Vec<String> = config.volumes.iter().chain(&grant.volumes).map(absolute).collect();
         volumes.sort();
         volumes.dedup();
-        let stop_signal = config.stop_signal.as_deref().filter(|name| !name.is_empty()).map_or(Ok(signals::TERM), signals::parse);
+        let stop_signal = config
+            .stop_signal
+            .as_deref()
+            .filter(|name| !name.is_empty())
+            .map_or(Ok(signals::TERM), signals::parse);
         Ok(Self {
             args,
             env,
             user: grant.user.as_ref().unwrap_or(&config.user).clone(),
             working_dir: absolute(grant.working_dir.as_ref().unwrap_or(&config.working_dir)),
             volumes,
-            stop_signal: stop_signal.map_err(|_| refusal!(Malformed, "the image's STOPSIGNAL is not a signal"))?,
+            stop_signal: stop_signal
+                .map_err(|_| refusal!(Malformed, "the image's STOPSIGNAL is not a signal"))?,
             stdin: request.stdin && grant.stdin,
             terminal,
             grant: grant.clone(),
@@ -85,7 +91,11 @@ impl Plan {
     /// the sandbox's network, IPC and host name.
     pub fn spec(&self, user: &User, layout: &Layout<'_>) -> Value {
         let all = &self.grant.capabilities;
-        let capabilities = if user.uid == 0 { json!({"bounding": all, "permitted": all, "effective": all}) } else { json!({"bounding": all}) };
+        let capabilities = if user.uid == 0 {
+            json!({"bounding": all, "permitted": all, "effective": all})
+        } else {
+            json!({"bounding": all})
+        };
         let groups = [&user.groups[..], &self.grant.groups].concat();
         let mut spec = json!({
             "ociVersion": "1.0.2",
@@ -117,9 +127,7 @@ impl Plan {
     }
 
     fn mounts(&self, layout: &Layout<'_>) -> Vec<Value> {
-        let mount = |destination: &str, kind: &str, source: &str, options: &str| {
-            json!({"destination": destination, "type": kind, "source": source, "options": options.split(',').collect::<Vec<_>>()})
-        };
+        let mount = |destination: &str, kind: &str, source: &str, options: &str| json!({"destination": destination, "type": kind, "source": source, "options": options.split(',').collect::<Vec<_>>()});
         let mut mounts = vec![
             mount("/proc", "proc", "proc", "nosuid,noexec,nodev"),
             mount("/dev", "tmpfs", "tmpfs", "nosuid,strictatime,mode=755,size=65536k"),
@@ -129,9 +137,16 @@ impl Plan {
             mount("/dev/mqueue", "mqueue", "mqueue", "nosuid,noexec,nodev"),
             mount("/dev/shm", "tmpfs", "shm", "nosuid,noexec,nodev,mode=1777,size=65536k"),
         ];
-        mounts.extend(self.volumes.iter().zip(layout.volumes).map(|(path, source)| mount(path, "bind", source, "bind,rprivate,rw")));
+        mounts.extend(
+            self.volumes
+                .iter()
+                .zip(layout.volumes)
+                .map(|(path, source)| mount(path, "bind", source, "bind,rprivate,rw")),
+        );
         let access = if self.grant.read_only { "bind,rprivate,ro" } else { "bind,rprivate" };
-        mounts.extend(SANDBOX_FILES.map(|name| mount(&format!("/etc/{name}"), "bind", &format!("{}/{name}", layout.sandbox_files), access)));
+        mounts.extend(SANDBOX_FILES.map(|name| {
+            mount(&format!("/etc/{name}"), "bind", &format!("{}/{name}", layout.sandbox_files), access)
+        }));
         mounts
     }
 }

@@ -53,7 +53,12 @@ impl TryFrom<common::Evidence> for Evidence {
     fn try_from(message: common::Evidence) -> Result<Self> {
         let format = match message.format.as_str() {
             "snp" => Format::Snp,
-            _ => return Err(refusal!(UntrustedPlatform, "this release verifies only evidence in the SEV-SNP format")),
+            _ => {
+                return Err(refusal!(
+                    UntrustedPlatform,
+                    "this release verifies only evidence in the SEV-SNP format"
+                ));
+            }
         };
         Ok(Self { format, report: message.report, certificates: message.certificates })
     }
@@ -78,6 +83,10 @@ impl TryFrom<common::Attestation> for Attestation {
             signing: PublicKey(fixed(&message.signing_key, "the signing key")?),
             encryption: BoxPublic(fixed(&message.encryption_key, "the encryption key")?),
         };
-        Ok(Self { key, pinned_grant: optional_digest(&message.pinned_grant)?, evidence: required(message.evidence, "evidence")?.try_into()? })
+        Ok(Self {
+            key,
+            pinned_grant: optional_digest(&message.pinned_grant)?,
+            evidence: required(message.evidence, "evidence")?.try_into()?,
+        })
     }
 }

@@ -8,10 +8,11 @@ mod status;
 mod version;
 
 pub use convert::{optional_digest, required};
-pub use prost::Message;
 pub use generated::{
-    agent::v1 as agent, common::v1 as common, deploy::v1 as deploy, guest_host::v1 as guest_host, host::v1 as host, root_vm::v1 as root_vm,
+    agent::v1 as agent, common::v1 as common, deploy::v1 as deploy, guest_host::v1 as guest_host,
+    host::v1 as host, root_vm::v1 as root_vm,
 };
+pub use prost::Message;
 pub use status::{Reply, is_answer, refusal_of, reply, status_of};
 
 #[allow(clippy::all)]

@@ -34,15 +34,20 @@ pub fn status_of(refusal: Refusal) -> Status {
 
 /// Whether the peer itself gave this error, so that calling again would not help.
 pub fn is_answer(status: &Status) -> bool {
-    status.metadata().contains_key(CODE_KEY) || matches!(status.code(), tonic::Code::Unimplemented | tonic::Code::OutOfRange)
+    status.metadata().contains_key(CODE_KEY)
+        || matches!(status.code(), tonic::Code::Unimplemented | tonic::Code::OutOfRange)
 }
 
 /// The peer's refusal, or [`Code::Unavailable`] if the call did not get an answer.
 pub fn refusal_of(status: Status) -> Refusal {
     match status.metadata().get(CODE_KEY).and_then(|code| code.to_str().ok()) {
         Some(code) => Refusal::new(Code::parse(code), printable(status.message())),
-        None if status.code() == tonic::Code::Unimplemented => Refusal::new(Code::UnsupportedVersion, "the peer does not know this call; upgrade it"),
-        None if status.code() == tonic::Code::OutOfRange => Refusal::new(Code::Malformed, printable(status.message())),
+        None if status.code() == tonic::Code::Unimplemented => {
+            Refusal::new(Code::UnsupportedVersion, "the peer does not know this call; upgrade it")
+        }
+        None if status.code() == tonic::Code::OutOfRange => {
+            Refusal::new(Code::Malformed, printable(status.message()))
+        }
         None => {
             let cause = std::iter::successors(status.source(), |&error| error.source()).last();
             let cause = cause.map_or_else(|| status.message().to_owned(), ToString::to_string);

@@ -1,6 +1,9 @@
 //! The simulator's stand-ins for AMD's ARK, ASK and VCEK.
 
-use rcgen::{BasicConstraints, CertificateParams, CustomExtension, DnType, IsCa, Issuer, KeyPair, PKCS_ECDSA_P384_SHA384, PublicKeyData};
+use rcgen::{
+    BasicConstraints, CertificateParams, CustomExtension, DnType, IsCa, Issuer, KeyPair,
+    PKCS_ECDSA_P384_SHA384, PublicKeyData,
+};
 use tcx_evidence::snp::HARDWARE_ID_OID;
 use tcx_pki::{Digest, Secret, SigningKey};
 
@@ -32,7 +35,9 @@ pub(crate) fn vcek(chip: &[u8; 64]) -> Result<(Vec<u8>, Vec<Vec<u8>>), rcgen::Er
 
 fn parameters(name: &str) -> CertificateParams {
     let mut parameters = CertificateParams::default();
-    parameters.distinguished_name.push(DnType::CommonName, format!("tcx simulator {name} (simulated: not confidential)"));
+    parameters
+        .distinguished_name
+        .push(DnType::CommonName, format!("tcx simulator {name} (simulated: not confidential)"));
     parameters
 }
 

@@ -63,7 +63,8 @@ impl Chip {
     }
 
     fn signer(&self) -> Result<Signer> {
-        let (pkcs8, certificates) = chain::vcek(&self.id).map_err(|e| refusal!(Internal, "cannot make the simulator's certificates: {e}"))?;
+        let (pkcs8, certificates) = chain::vcek(&self.id)
+            .map_err(|e| refusal!(Internal, "cannot make the simulator's certificates: {e}"))?;
         let key = EcdsaKeyPair::from_pkcs8(&ECDSA_P384_SHA384_FIXED_SIGNING, &pkcs8, &SystemRandom::new())
             .map_err(|e| refusal!(Internal, "cannot load the simulator's key: {e}"))?;
         Ok(Signer { key, certificates })
@@ -75,8 +76,13 @@ impl Guest {
         let signer = self.signer.clone()?;
         let mut report = self.report.clone();
         report[snp::REPORT_DATA].copy_from_slice(report_data);
-        let signature = signer.key.sign(&SystemRandom::new(), &report[snp::SIGNED]).map_err(|_| refusal!(Internal, "cannot sign a report"))?;
-        for (field, big_endian) in [snp::SIGNATURE_R, snp::SIGNATURE_S].into_iter().zip(signature.as_ref().chunks(48)) {
+        let signature = signer
+            .key
+            .sign(&SystemRandom::new(), &report[snp::SIGNED])
+            .map_err(|_| refusal!(Internal, "cannot sign a report"))?;
+        for (field, big_endian) in
+            [snp::SIGNATURE_R, snp::SIGNATURE_S].into_iter().zip(signature.as_ref().chunks(48))
+        {
             report[field.clone()].copy_from_slice(big_endian);
             report[field].reverse();
         }

@@ -21,7 +21,11 @@ impl Default for Clock {
 
 impl Clock {
     /// Puts a fresh question to the Deploy Service through `ask`, which need not be trusted.
-    pub async fn sync<F: Future<Output = Result<Signed>>>(&self, domain: &Domain, ask: impl FnOnce(Nonce) -> F) -> Result<Time> {
+    pub async fn sync<F: Future<Output = Result<Signed>>>(
+        &self,
+        domain: &Domain,
+        ask: impl FnOnce(Nonce) -> F,
+    ) -> Result<Time> {
         let nonce = random();
         let answer = ask(Nonce { nonce: nonce.into() }).await?;
         self.advance(Duration::from_millis(SignedTime::open(domain, &answer.envelope, &nonce)?.unix_millis));

@@ -29,7 +29,11 @@ const KEEP_ALIVE: Duration = Duration::from_secs(120);
 /// behind the caller's back.
 pub async fn channel(io: impl Io) -> Result<Channel> {
     let mut io = Some(io);
-    let connector = tower::service_fn(move |_| std::future::ready(io.take().map(TokioIo::new).ok_or_else(|| io::Error::other("the connection was closed"))));
+    let connector = tower::service_fn(move |_| {
+        std::future::ready(
+            io.take().map(TokioIo::new).ok_or_else(|| io::Error::other("the connection was closed")),
+        )
+    });
     Endpoint::from_static("http://tcx")
         .initial_stream_window_size(WINDOW)
         .initial_connection_window_size(2 * WINDOW)
@@ -40,7 +44,8 @@ pub async fn channel(io: impl Io) -> Result<Channel> {
 
 /// Awaits a call's answer, for at most [`CALL_TIMEOUT`]. `who` names the peer.
 pub async fn ask<T>(who: &str, call: impl Future<Output = Reply<T>>) -> Result<T> {
-    deadline(CALL_TIMEOUT, who, async { call.await.map(tonic::Response::into_inner).map_err(refusal_of) }).await
+    deadline(CALL_TIMEOUT, who, async { call.await.map(tonic::Response::into_inner).map_err(refusal_of) })
+        .await
 }
 
 /// Awaits the answer to `Hello`, and checks it.

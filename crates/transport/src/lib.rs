@@ -26,5 +26,7 @@ impl<T: AsyncRead + AsyncWrite + Send + Unpin + 'static> Io for T {}
 
 /// Gives up on `future` after `limit`. `what` completes "timed out waiting for …".
 pub async fn deadline<T>(limit: Duration, what: &str, future: impl Future<Output = Result<T>>) -> Result<T> {
-    tokio::time::timeout(limit, future).await.unwrap_or_else(|_| Err(refusal!(Unavailable, "timed out after {} s waiting for {what}", limit.as_secs())))
+    tokio::time::timeout(limit, future).await.unwrap_or_else(|_| {
+        Err(refusal!(Unavailable, "timed out after {} s waiting for {what}", limit.as_secs()))
+    })
 }

@@ -18,8 +18,15 @@ impl Session {
     }
 
     pub fn require(&self, role: Role) -> Result<&Peer> {
-        let peer = self.peer.as_ref().ok_or_else(|| refusal!(Unauthenticated, "this call needs the certificate of {role}; enrol first"))?;
-        require!(peer.subject.role == role, WrongRole, "the certificate of {} cannot be used as that of {role}", peer.subject.role);
+        let peer = self.peer.as_ref().ok_or_else(|| {
+            refusal!(Unauthenticated, "this call needs the certificate of {role}; enrol first")
+        })?;
+        require!(
+            peer.subject.role == role,
+            WrongRole,
+            "the certificate of {} cannot be used as that of {role}",
+            peer.subject.role
+        );
         Ok(peer)
     }
 }

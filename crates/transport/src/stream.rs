@@ -57,7 +57,10 @@ impl Endpoint {
     }
 
     /// A read error ends the data. After a write error the rest is discarded, as nobody reads it.
-    pub fn new(reader: impl AsyncRead + Send + Unpin + 'static, writer: impl AsyncWrite + Send + Unpin + 'static) -> Self {
+    pub fn new(
+        reader: impl AsyncRead + Send + Unpin + 'static,
+        writer: impl AsyncWrite + Send + Unpin + 'static,
+    ) -> Self {
         let state = watch::Sender::new(State::default());
         let mut pumps = JoinSet::new();
         pumps.spawn(read_locally(reader, state.clone()));
@@ -83,7 +86,11 @@ impl Endpoint {
 
     /// Runs the stream over one connection. `Ok` means that it is finished; after
     /// `Unavailable`, run it again over another.
-    pub async fn run(&self, incoming: impl Stream<Item = Frame> + Unpin, outgoing: mpsc::Sender<Frame>) -> Result<()> {
+    pub async fn run(
+        &self,
+        incoming: impl Stream<Item = Frame> + Unpin,
+        outgoing: mpsc::Sender<Frame>,
+    ) -> Result<()> {
         let (mut connection, mut received) = (0, 0);
         self.state.send_modify(|state| {
             state.connection += 1;
@@ -130,19 +137,35 @@ impl State {
     fn receive(&mut self, kind: Option<Kind>) -> Result<()> {
         match kind {
             Some(Kind::Data(Data { offset, data })) => {
-                require!(offset == self.received && !self.receive_ended && !data.is_empty(), Malformed, "the stream's data is out of order");
+                require!(
+                    offset == self.received && !self.receive_ended && !data.is_empty(),
+                    Malformed,
+                    "the stream's data is out of order"
+                );
                 let received = offset + data.len() as u64;
-                require!(received - self.delivered <= WINDOW, Malformed, "the stream's peer sent more than the window allows");
+                require!(
+                    received - self.delivered <= WINDOW,
+                    Malformed,
+                    "the stream's peer sent more than the window allows"
+                );
                 self.received = received;
                 // A copy, so that a few bytes cannot keep a large receive buffer alive.
-                self.undelivered.push_back(if data.len() < CHUNK / 4 { Bytes::copy_from_slice(&data) } else { data });
+                self.undelivered.push_back(if data.len() < CHUNK / 4 {
+                    Bytes::copy_from_slice(&data)
+                } else {
+                    data
+                });
             }
             Some(Kind::End(offset)) => {
                 require!(offset == self.received, Malformed, "the stream ended at the wrong offset");
                 self.receive_ended = true;
             }
             Some(Kind::Ack(position)) => {
-                require!(position <= self.read + u64::from(self.read_ended), Malformed, "the stream's peer acknowledged what was never sent");
+                require!(
+                    position <= self.read + u64::from(self.read_ended),
+                    Malformed,
+                    "the stream's peer acknowledged what was never sent"
+                );
                 let mut surplus = position.saturating_sub(self.acknowledged) as usize;
                 self.acknowledged = self.acknowledged.max(position);
                 while let Some(front) = self.unacknowledged.front_mut().filter(|_| surplus > 0) {
@@ -232,7 +255,11 @@ async fn read_locally(mut reader: impl AsyncRead + Unpin, state: watch::Sender<S
 
 async fn write_locally(mut writer: impl AsyncWrite + Unpin, state: watch::Sender<State>) {
     let mut open = true;
-    while let Some(data) = when(&state, |state| state.undelivered.front().cloned().map(Some).or(state.receive_ended.then_some(None))).await {
+    while let Some(data) = when(&state, |state| {
+        state.undelivered.front().cloned().map(Some).or(state.receive_ended.then_some(None))
+    })
+    .await
+    {
         open = open && writer.write_all(&data).await.is_ok() && writer.flush().await.is_ok();
         state.send_modify(|state| {
             state.undelivered.pop_front();

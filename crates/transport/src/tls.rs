@@ -51,10 +51,12 @@ pub async fn connect<T: Io>(io: T, server: Server, credential: Option<&Credentia
     config.resumption = rustls::client::Resumption::disabled();
     config.alpn_protocols = vec![b"h2".into()];
 
-    let handshake = TlsConnector::from(Arc::new(config)).connect(ServerName::try_from("tcx").map_err(failed)?, io);
+    let handshake =
+        TlsConnector::from(Arc::new(config)).connect(ServerName::try_from("tcx").map_err(failed)?, io);
     let io = deadline(CALL_TIMEOUT, "the TLS handshake", async { handshake.await.map_err(failed) }).await?;
 
-    let (chain, root) = shown(io.get_ref().1).ok_or_else(|| refusal!(Unauthenticated, "the server showed no certificate"))?;
+    let (chain, root) =
+        shown(io.get_ref().1).ok_or_else(|| refusal!(Unauthenticated, "the server showed no certificate"))?;
     require!(
         Digest::of(&root) == server.domain,
         WrongDomain,
@@ -73,7 +75,11 @@ pub async fn connect<T: Io>(io: T, server: Server, credential: Option<&Credentia
 
 /// Accepts a client with no certificate, or with one of `credential`'s domain in any role.
 /// Each call then says what it needs, with [`Session::require`].
-pub async fn accept<T: Io>(io: T, credential: &Credential, now: Time) -> Result<(tokio_rustls::server::TlsStream<T>, Session)> {
+pub async fn accept<T: Io>(
+    io: T,
+    credential: &Credential,
+    now: Time,
+) -> Result<(tokio_rustls::server::TlsStream<T>, Session)> {
     let provider = provider();
     let mut config = ServerConfig::builder_with_provider(provider.clone())
         .with_protocol_versions(&[&rustls::version::TLS13])
@@ -85,7 +91,9 @@ pub async fn accept<T: Io>(io: T, credential: &Credential, now: Time) -> Result<
 
     let handshake = TlsAcceptor::from(Arc::new(config)).accept(io);
     let io = deadline(CALL_TIMEOUT, "the TLS handshake", async { handshake.await.map_err(failed) }).await?;
-    let peer = shown(io.get_ref().1).map(|(chain, _)| credential.domain.verify(&chain, Domain::claimed_role(&chain)?, now)).transpose()?;
+    let peer = shown(io.get_ref().1)
+        .map(|(chain, _)| credential.domain.verify(&chain, Domain::claimed_role(&chain)?, now))
+        .transpose()?;
     let session = Session { peer, binding: binding(io.get_ref().1)? };
     Ok((io, session))
 }
@@ -106,8 +114,17 @@ fn binding<D>(connection: &ConnectionCommon<D>) -> Result<[u8; 32]> {
 }
 
 fn resolver(credential: &Credential, provider: &CryptoProvider) -> Result<Arc<SingleCertAndKey>> {
-    let chain = credential.chain.iter().cloned().chain([credential.domain.der().to_vec()]).map(CertificateDer::from).collect();
-    let key = provider.key_provider.load_private_key(PrivatePkcs8KeyDer::from(credential.key.pkcs8().to_vec()).into()).map_err(failed)?;
+    let chain = credential
+        .chain
+        .iter()
+        .cloned()
+        .chain([credential.domain.der().to_vec()])
+        .map(CertificateDer::from)
+        .collect();
+    let key = provider
+        .key_provider
+        .load_private_key(PrivatePkcs8KeyDer::from(credential.key.pkcs8().to_vec()).into())
+        .map_err(failed)?;
     Ok(Arc::new(CertifiedKey::new(chain, key).into()))
 }
 
@@ -124,11 +141,21 @@ type Verdict<T> = Result<T, rustls::Error>;
 /// The methods that rustls's two verifier traits have in common.
 macro_rules! signature_checks {
     () => {
-        fn verify_tls12_signature(&self, _: &[u8], _: &CertificateDer<'_>, _: &DigitallySignedStruct) -> Verdict<HandshakeSignatureValid> {
+        fn verify_tls12_signature(
+            &self,
+            _: &[u8],
+            _: &CertificateDer<'_>,
+            _: &DigitallySignedStruct,
+        ) -> Verdict<HandshakeSignatureValid> {
             Err(rustls::PeerIncompatible::Tls12NotOffered.into())
         }
 
-        fn verify_tls13_signature(&self, message: &[u8], certificate: &CertificateDer<'_>, signature: &DigitallySignedStruct) -> Verdict<HandshakeSignatureValid> {
+        fn verify_tls13_signature(
+            &self,
+            message: &[u8],
+            certificate: &CertificateDer<'_>,
+            signature: &DigitallySignedStruct,
+        ) -> Verdict<HandshakeSignatureValid> {
             verify_tls13_signature(message, certificate, signature, &self.0.signature_verification_algorithms)
         }
 
@@ -139,7 +166,14 @@ macro_rules! signature_checks {
 }
 
 impl ServerCertVerifier for HoldsKey {
-    fn verify_server_cert(&self, _: &CertificateDer<'_>, _: &[CertificateDer<'_>], _: &ServerName<'_>, _: &[u8], _: UnixTime) -> Verdict<ServerCertVerified> {
+    fn verify_server_cert(
+        &self,
+        _: &CertificateDer<'_>,
+        _: &[CertificateDer<'_>],
+        _: &ServerName<'_>,
+        _: &[u8],
+        _: UnixTime,
+    ) -> Verdict<ServerCertVerified> {
         Ok(ServerCertVerified::assertion())
     }
 
@@ -155,7 +189,12 @@ impl ClientCertVerifier for HoldsKey {
         &[]
     }
 
-    fn verify_client_cert(&self, _: &CertificateDer<'_>, _: &[CertificateDer<'_>], _: UnixTime) -> Verdict<ClientCertVerified> {
+    fn verify_client_cert(
+        &self,
+        _: &CertificateDer<'_>,
+        _: &[CertificateDer<'_>],
+        _: UnixTime,
+    ) -> Verdict<ClientCertVerified> {
         Ok(ClientCertVerified::assertion())
     }
 

@@ -1,0 +1,7 @@
+//! The agent of the `sim` platform.
+
+use tcx_guest::{pid1, simulated::Simulated};
+
+fn main() {
+    pid1::run(|host| Box::new(Simulated(host)), tcx_agent::main)
+}

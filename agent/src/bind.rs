@@ -1,0 +1,126 @@
+//! Binding the VM to one grant, once in its life.
+
+use std::{collections::BTreeMap, sync::OnceLock};
+
+use tcx_evidence::Purpose;
+use tcx_guest::Guest;
+use tcx_pki::{
+    Digest, Result, Role, Secret, random, refusal, require,
+    statements::{Mode, Receipt},
+};
+use tcx_policy::{Allowed, Bound, Policy};
+use tcx_proto::{
+    Message, agent,
+    common::{self, BindRequest, Selector, selector::Choice},
+    required,
+};
+use tcx_transport::ask;
+use tokio::sync::{Mutex, MutexGuard};
+
+use crate::trust::{ROOT_VM, root_vm};
+
+/// What the Deploy Service vouched for and released.
+pub(crate) struct Binding {
+    pub bound: Bound,
+    pub receipt: Vec<u8>,
+    pub keys: BTreeMap<Digest, Secret>,
+}
+
+#[derive(Default)]
+pub(crate) struct Once {
+    attempt: Mutex<Option<Attempt>>,
+    binding: OnceLock<Binding>,
+}
+
+/// The first `Bind`, and its answer. Even a failed one spends the VM, as its evidence is out.
+pub(crate) struct Attempt(Selector, Result<agent::Bound>);
+
+impl Once {
+    pub fn get(&self) -> Option<&Binding> {
+        self.binding.get()
+    }
+
+    /// Keeps a bind from beginning or ending.
+    pub async fn hold(&self) -> MutexGuard<'_, Option<Attempt>> {
+        self.attempt.lock().await
+    }
+
+    pub async fn bind(&self, _: Allowed, guest: &Guest, selector: Selector) -> Result<agent::Bound> {
+        let mut attempt = self.hold().await;
+        if let Some(Attempt(first, answer)) = &*attempt {
+            require!(
+                *first == selector,
+                SecondBind,
+                "a VM is bound only once, and this one has had its bind; start another"
+            );
+            return answer.clone();
+        }
+        let answer = obtain(guest, &selector).await.map(|binding| {
+            let Bound { policy, mode } = &self.binding.get_or_init(|| binding).bound;
+            agent::Bound {
+                owner: policy.terms().owner.to_string(),
+                grant: policy.id().to_string(),
+                mode: mode.to_string(),
+            }
+        });
+        *attempt = Some(Attempt(selector, answer.clone()));
+        answer
+    }
+}
+
+async fn obtain(guest: &Guest, selector: &Selector) -> Result<Binding> {
+    let (nonce, encoded) = (random(), selector.encode_to_vec());
+    let attestation = guest.attest(Purpose::Bind { nonce: &nonce, selector: &encoded }).await?;
+    let request =
+        BindRequest { attestation: Some(attestation.into()), nonce: nonce.into(), selector: encoded };
+    let injection = ask(ROOT_VM, root_vm(guest).await?.0.bind(request)).await?;
+    let binding = check(guest, required(injection.binding, "binding")?, &nonce, selector)?;
+    guest.adopt(required(injection.chain, "certificate")?.certificates, Role::Vm)?;
+    Ok(binding)
+}
+
+/// Believes the Deploy Service's receipt, and nothing that the Root VM could have changed.
+fn check(guest: &Guest, binding: common::Binding, nonce: &[u8; 32], selector: &Selector) -> Result<Binding> {
+    let swapped = |what| {
+        refusal!(
+            SwappedPolicy,
+            "the Root VM delivered {what}; the host's Root VM is broken, and the VM is spent"
+        )
+    };
+    let receipt = guest
+        .domain
+        .open::<Receipt>(&binding.receipt, guest.clock.now())
+        .map_err(|_| swapped("a receipt that the Deploy Service did not sign"))?;
+    if receipt.vm != guest.key() || receipt.nonce != *nonce {
+        return Err(swapped("the receipt of another bind"));
+    }
+    let policy =
+        Policy::open(&guest.domain, &binding.grant).ok().filter(|policy| policy.id() == receipt.grant);
+    let policy = policy.ok_or_else(|| swapped("another policy than the receipt names"))?;
+    if Digest::of(&binding.keys) != receipt.keys {
+        return Err(swapped("other keys than the receipt names"));
+    }
+
+    let is_asked_for = match &selector.choice {
+        Some(Choice::Stored(stored)) => {
+            receipt.mode == Mode::Granted && policy.id().to_string().starts_with(&stored.grant)
+        }
+        Some(Choice::OneOff(grant)) => receipt.mode != Mode::Granted && *grant == binding.grant,
+        None => false,
+    };
+    require!(is_asked_for, SwappedPolicy, "the Deploy Service bound another grant than the one asked for");
+    require!(
+        guest.pinned_grant.is_none_or(|pinned| pinned == policy.id()),
+        NotGranted,
+        "the VM was launched for another grant"
+    );
+
+    let keys = guest.encryption.open(Receipt::KEYS_CONTEXT, &binding.keys)?;
+    let keys = receipt
+        .images
+        .iter()
+        .zip(keys.chunks(32))
+        .map(|(image, key)| Ok((*image, Secret::from_slice(key)?)))
+        .collect::<Result<_>>()?;
+    Ok(Binding { bound: Bound { policy, mode: receipt.mode }, receipt: binding.receipt, keys })
+}

@@ -1,0 +1,153 @@
+//! The one way into the agent. Each call is parsed, put to the policy, and only then handled:
+//! every handler takes the [`Allowed`] that the policy alone can make.
+
+use std::pin::Pin;
+
+use futures_util::{Stream, StreamExt};
+use tcx_pki::{Envelope, Result, Role, encoding::from_json, refusal};
+use tcx_policy::{Action, Allowed, Caller, ContainerRequest, Policy, decide};
+use tcx_proto::{
+    Reply,
+    agent::{
+        Frame, Open, Request, Response, Stdio, agent_server, frame::Kind, request::Call, response::Answer,
+    },
+    common::{Version, selector::Choice},
+    refusal_of, reply, required, status_of,
+};
+use tcx_transport::{CALL_TIMEOUT, Session, deadline, stream::Endpoint};
+use tokio::sync::mpsc;
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::{Status, Streaming};
+
+use crate::Agent;
+
+#[tonic::async_trait]
+impl agent_server::Agent for Agent {
+    type StreamStream = Pin<Box<dyn Stream<Item = Result<Frame, Status>> + Send>>;
+
+    async fn hello(&self, request: tonic::Request<Version>) -> Reply<Version> {
+        reply(request.get_ref().agree())
+    }
+
+    async fn call(&self, request: tonic::Request<Request>) -> Reply<Response> {
+        let (agent, session) = (self.clone(), Session::of(&request).ok());
+        let call = request.into_inner().call;
+        let waits = matches!(call, Some(Call::Wait(_)));
+        let answer = async move { agent.dispatch(session, call).await };
+        // A caller that hangs up cancels its call. That must not leave a change half made.
+        let answer = if waits {
+            answer.await
+        } else {
+            tokio::spawn(answer).await.unwrap_or_else(|_| Err(refusal!(Internal, "the call was lost")))
+        };
+        reply(answer.map(|answer| Response { answer }))
+    }
+
+    async fn stream(&self, request: tonic::Request<Streaming<Frame>>) -> Reply<Self::StreamStream> {
+        let session = Session::of(&request).ok();
+        let mut incoming = request.into_inner();
+        let first = deadline(CALL_TIMEOUT, "the stream's name", async {
+            incoming.message().await.map_err(refusal_of)
+        })
+        .await;
+        let endpoint = first.and_then(|first| match first.and_then(|frame| frame.kind) {
+            Some(Kind::Open(open)) => self.open(session.as_ref(), &open),
+            _ => Err(refusal!(Malformed, "a stream begins with its name")),
+        });
+        let endpoint = endpoint.map_err(status_of)?;
+
+        let (outgoing, queue) = mpsc::channel(4);
+        let incoming = incoming.scan((), |(), frame| std::future::ready(frame.ok()));
+        let run = tokio::spawn(async move { endpoint.run(incoming, outgoing).await });
+        let failure = futures_util::stream::once(run).filter_map(|ended| {
+            std::future::ready(ended.ok().and_then(Result::err).map(|e| Err(status_of(e))))
+        });
+        reply(Ok(Box::pin(ReceiverStream::new(queue).map(Ok).chain(failure)) as Self::StreamStream))
+    }
+}
+
+impl Agent {
+    async fn dispatch(&self, session: Option<Session>, call: Option<Call>) -> Result<Option<Answer>> {
+        let crate::Inner { guest, bind, sandbox } = &*self.0;
+        let allow = |action: Action<'_>| self.allow(session.as_ref(), action);
+        match call.ok_or_else(|| refusal!(NotGranted, "the agent does not know this call, and refuses it"))? {
+            Call::Bind(selector) => {
+                let allowed = match required(selector.choice.as_ref(), "grant")? {
+                    Choice::Stored(_) => allow(Action::BindStored)?,
+                    Choice::OneOff(grant) => allow(Action::BindOneOff {
+                        signer: &Policy::open(&guest.domain, grant)?.terms().owner,
+                    })?,
+                };
+                return Ok(Some(Answer::Bound(bind.bind(allowed, guest, selector).await?)));
+            }
+            Call::Attest(nonce) => {
+                let allowed = allow(Action::Attest)?;
+                return Ok(Some(Answer::Proof(
+                    self.prove(allowed, &nonce.nonce, required(session.as_ref(), "TLS session")?).await?,
+                )));
+            }
+            Call::AttachWritable(disk) => {
+                sandbox.attach_writable(allow(Action::AttachWritable)?, disk).await?
+            }
+            Call::Configure(configure) => sandbox.configure(allow(Action::Configure)?, configure).await?,
+            Call::Create(create) => {
+                let request: ContainerRequest = from_json(&create.request, "the container's request")?;
+                let image = Envelope::parse(&create.manifest)?.digest();
+                let allowed = allow(Action::Create {
+                    container: &create.granted_as,
+                    image,
+                    request: &request,
+                    brings_key: create.key.is_some(),
+                })?;
+                sandbox.create(allowed, guest, required(bind.get(), "binding")?, create, &request).await?;
+            }
+            Call::Start(id) => sandbox.start(allow(Action::Start)?, &id).await?,
+            Call::Wait(id) => {
+                let allowed = allow(Action::Wait)?;
+                return Ok(Some(Answer::Exit(sandbox.container(&id)?.wait(allowed).await)));
+            }
+            Call::Kill(kill) => {
+                let container = sandbox.container(&required(kill.id, "process")?)?;
+                let action = Action::Kill {
+                    container: &container.granted_as,
+                    signal: kill.signal,
+                    stop_signal: container.stop_signal,
+                    all: kill.all,
+                };
+                container.kill(allow(action)?, kill.signal, kill.all)?;
+            }
+            Call::Resize(resize) => {
+                let container = sandbox.container(&required(resize.id, "process")?)?;
+                container.resize(
+                    allow(Action::Resize { container: &container.granted_as })?,
+                    resize.rows,
+                    resize.columns,
+                )?;
+            }
+            Call::Delete(id) => sandbox.delete(allow(Action::Delete)?, &id).await?,
+        }
+        Ok(None)
+    }
+
+    fn open(&self, session: Option<&Session>, open: &Open) -> Result<Endpoint> {
+        let container = self.0.sandbox.container(required(open.id.as_ref(), "process")?)?;
+        match open.stdio() {
+            Stdio::Stdin => {
+                container.stdin(self.allow(session, Action::WriteStdin { container: &container.granted_as })?)
+            }
+            Stdio::Stdout => Ok(container.stdout(self.allow(session, Action::ReadOutput)?)),
+            Stdio::Stderr => Ok(container.stderr(self.allow(session, Action::ReadOutput)?)),
+            Stdio::Unspecified => {
+                Err(refusal!(NotGranted, "the agent does not know this stream, and refuses it"))
+            }
+        }
+    }
+
+    fn allow(&self, session: Option<&Session>, action: Action<'_>) -> Result<Allowed> {
+        let caller = match session {
+            None => Caller::Host,
+            Some(session) => Caller::Owner(session.require(Role::Owner)?.subject.name.clone()),
+        };
+        decide(self.0.bind.get().map(|binding| &binding.bound), &caller, action)
+    }
+}

@@ -1,0 +1,106 @@
+//! The three device-mapper ioctls that the agent needs (`linux/dm-ioctl.h`).
+//!
+//! The buffers hold keys, so they are wiped here, and the kernel is asked to wipe its copy.
+
+use std::{
+    fs::{self, File},
+    io,
+    os::fd::AsRawFd,
+};
+
+use rustix::fs::{CWD, FileType, Mode, mknodat};
+use tcx_layer::Table;
+use zeroize::Zeroizing;
+
+/// `struct dm_ioctl`, and the offsets of its fields.
+const HEADER: usize = 312;
+const DATA_SIZE: usize = 12;
+const DATA_START: usize = 16;
+const TARGET_COUNT: usize = 20;
+const FLAGS: usize = 28;
+const DEVICE: usize = 40;
+const NAME: std::ops::Range<usize> = 48..176;
+
+/// `struct dm_target_spec`, and the offsets of its fields.
+const TARGET: usize = 40;
+const LENGTH: usize = 8;
+const TYPE: usize = 24;
+
+const INTERFACE_MAJOR: u32 = 4;
+const READ_ONLY: u32 = 1 << 0;
+const SECURE_DATA: u32 = 1 << 15;
+
+#[derive(Clone, Copy)]
+enum Command {
+    Create = 3,
+    Remove = 4,
+    /// DM_DEV_SUSPEND, without its flag.
+    Resume = 6,
+    Load = 9,
+}
+
+/// Creates the devices in order, each with its node. On failure none is left.
+pub fn create(tables: &[Table]) -> io::Result<()> {
+    let control = control()?;
+    let result = tables.iter().try_for_each(|table| {
+        let device = call(&control, Command::Create, table)?;
+        call(&control, Command::Load, table)?;
+        call(&control, Command::Resume, table)?;
+        Ok(mknodat(CWD, table.path(), FileType::BlockDevice, Mode::RUSR | Mode::WUSR, device)?)
+    });
+    if result.is_err() {
+        remove(tables);
+    }
+    result
+}
+
+/// Removes those of the devices that exist and are not in use.
+pub fn remove(tables: &[Table]) {
+    let Ok(control) = control() else { return };
+    for table in tables.iter().rev() {
+        if call(&control, Command::Remove, table).is_ok() {
+            let _ = fs::remove_file(table.path());
+        }
+    }
+}
+
+fn control() -> io::Result<File> {
+    File::options().read(true).write(true).open("/dev/mapper/control")
+}
+
+/// Gives the device's number.
+fn call(control: &File, command: Command, table: &Table) -> io::Result<u64> {
+    let mut buffer = encode(command, table)?;
+    // _IOWR(0xfd, command, struct dm_ioctl)
+    let request = 3 << 30 | (HEADER as libc::c_ulong) << 16 | 0xfd << 8 | command as libc::c_ulong;
+    // SAFETY: the kernel reads and writes at most `data_size` bytes, which is the buffer's length.
+    if unsafe { libc::ioctl(control.as_raw_fd(), request, buffer.as_mut_ptr()) } < 0 {
+        return Err(io::Error::last_os_error());
+    }
+    Ok(buffer[DEVICE..].first_chunk().copied().map_or(0, u64::from_ne_bytes))
+}
+
+fn encode(command: Command, table: &Table) -> io::Result<Zeroizing<Vec<u8>>> {
+    let loads = matches!(command, Command::Load);
+    let size =
+        if loads { (HEADER + TARGET + table.parameters.len() + 1).next_multiple_of(8) } else { HEADER };
+    let (Ok(data_size), true) =
+        (u32::try_from(size), table.name.len() < NAME.len() && table.target.len() < TARGET - TYPE)
+    else {
+        return Err(io::ErrorKind::InvalidInput.into());
+    };
+    let mut buffer = Zeroizing::new(vec![0; size]);
+    let mut put = |offset: usize, bytes: &[u8]| buffer[offset..][..bytes.len()].copy_from_slice(bytes);
+    put(0, &INTERFACE_MAJOR.to_ne_bytes());
+    put(DATA_SIZE, &data_size.to_ne_bytes());
+    put(DATA_START, &(HEADER as u32).to_ne_bytes());
+    put(FLAGS, &(SECURE_DATA | if table.read_only { READ_ONLY } else { 0 }).to_ne_bytes());
+    put(NAME.start, table.name.as_bytes());
+    if loads {
+        put(TARGET_COUNT, &1u32.to_ne_bytes());
+        put(HEADER + LENGTH, &table.sectors.to_ne_bytes());
+        put(HEADER + TYPE, table.target.as_bytes());
+        put(HEADER + TARGET, table.parameters.as_bytes());
+    }
+    Ok(buffer)
+}

@@ -1,0 +1,55 @@
+//! Opening and mounting an image's layers.
+
+use std::{fs, io};
+
+use rustix::mount::{MountFlags, mount};
+use tcx_layer::{Layer, Table};
+use tcx_pki::{Result, refusal};
+
+use super::{blocking, disks, dm};
+use crate::Image;
+
+/// The layers that are mounted, each at `/run/layers/INDEX`. Containers share them.
+#[derive(Default)]
+pub struct Layers(Vec<Layer>);
+
+impl Layers {
+    /// Mounts what is not mounted yet, and gives the directories, topmost first.
+    ///
+    /// Of a layer that comes twice only the upper is stacked. It hides all of the lower one,
+    /// and overlayfs refuses a directory that is repeated.
+    pub async fn open(&mut self, image: &Image<'_>) -> Result<Vec<String>> {
+        let mut directories = Vec::new();
+        for (position, ((layer, key), lun)) in image.layers.iter().zip(image.keys).zip(image.luns).enumerate()
+        {
+            let index = self.0.iter().position(|open| open == layer).unwrap_or(self.0.len());
+            let directory = format!("/run/layers/{index}");
+            if index == self.0.len() {
+                let tables =
+                    layer.tables(&format!("layer{index}"), &disks::find(*lun).await?, key.as_ref())?;
+                let (at, digest) = (directory.clone(), layer.digest.short());
+                blocking(move || {
+                    mount_layer(&tables, &at).map_err(|e| {
+                        refusal!(
+                            BadLayer,
+                            "the host's disk for layer {} ({digest}) is not that layer: it was changed, or the layers were reordered ({e}); pull the image again",
+                            position + 1
+                        )
+                    })
+                })
+                .await?;
+                self.0.push(layer.clone());
+            }
+            directories.retain(|lower| *lower != directory);
+            directories.insert(0, directory);
+        }
+        Ok(directories)
+    }
+}
+
+fn mount_layer(tables: &[Table], directory: &str) -> io::Result<()> {
+    let device = tables.last().ok_or(io::ErrorKind::InvalidInput)?.path();
+    fs::create_dir_all(directory)?;
+    dm::create(tables)?;
+    Ok(mount(device, directory, "erofs", MountFlags::RDONLY, None).inspect_err(|_| dm::remove(tables))?)
+}

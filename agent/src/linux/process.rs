@@ -1,0 +1,175 @@
+//! A container under crun.
+
+use std::{
+    fs,
+    os::{fd::OwnedFd, unix::net::UnixListener},
+    sync::Arc,
+};
+
+use async_trait::async_trait;
+use rustix::{
+    process::Pid,
+    termios::{Winsize, tcsetwinsize},
+};
+use tcx_pki::{Result, refusal, require};
+use tcx_policy::{Layout, Plan};
+use zeroize::Zeroizing;
+
+use super::{
+    Doing, SANDBOX_DIR, blocking,
+    crun::{Crun, silent},
+    reaper::{Status, ended},
+    rootfs::Rootfs,
+    stdio,
+};
+use crate::{Pipes, Process};
+
+pub struct Container {
+    bundle: Bundle,
+    pid: Pid,
+    status: Status,
+    terminal: Option<OwnedFd>,
+}
+
+/// What exists of a container before its process does.
+#[derive(Clone)]
+struct Bundle {
+    crun: Crun,
+    name: String,
+    rootfs: Arc<Rootfs>,
+    confide: bool,
+}
+
+impl Container {
+    pub async fn create(
+        crun: Crun,
+        number: u64,
+        rootfs: Rootfs,
+        plan: &Plan,
+        confide: bool,
+    ) -> Result<(Self, Pipes)> {
+        let bundle = Bundle { crun, name: format!("container{number}"), rootfs: Arc::new(rootfs), confide };
+        let created = Self::create_in(bundle.clone(), plan).await;
+        if created.is_err() {
+            let _ = bundle.remove().await;
+        }
+        created
+    }
+
+    async fn create_in(bundle: Bundle, plan: &Plan) -> Result<(Self, Pipes)> {
+        bundle.write_spec(plan).await?;
+        let mut arguments = vec!["create", "--no-new-keyring", "--pid-file=pid"];
+        let (terminal, pipes) = if plan.terminal {
+            let console = UnixListener::bind(format!("{}/console", bundle.rootfs.bundle))
+                .doing("make a console socket")?;
+            arguments.push("--console-socket=console");
+            bundle.crun(&arguments, silent()).await?;
+            stdio::terminal(&console, plan.stdin)
+                .map(|(terminal, pipes)| (Some(terminal), pipes))
+                .doing("take the container's terminal")?
+        } else {
+            let (its_ends, pipes) = stdio::pipes(plan.stdin).doing("make the container's pipes")?;
+            bundle.crun(&arguments, its_ends).await?;
+            (None, pipes)
+        };
+        let pid =
+            fs::read_to_string(format!("{}/pid", bundle.rootfs.bundle)).doing("read the container's pid")?;
+        let pid = pid
+            .trim()
+            .parse()
+            .ok()
+            .and_then(Pid::from_raw)
+            .ok_or_else(|| refusal!(GuestFailed, "crun gave no pid"))?;
+        Ok((Self { status: bundle.crun.reaper.watch(pid), bundle, pid, terminal }, pipes))
+    }
+}
+
+#[async_trait]
+impl Process for Container {
+    async fn start(&self) -> Result<()> {
+        self.bundle.crun(&["start"], silent()).await
+    }
+
+    async fn wait(&self) -> u32 {
+        ended(self.status.clone()).await
+    }
+
+    fn kill(&self, signal: u32, all: bool) -> Result<()> {
+        require!(signal <= 64, Malformed, "there is no signal {signal}");
+        if self.status.borrow().is_some() {
+            return Ok(());
+        }
+        let mut pids = vec![self.pid.as_raw_pid()];
+        if all {
+            let members = fs::read_to_string(format!("/sys/fs/cgroup/{}/cgroup.procs", self.bundle.name))
+                .doing("list the container's processes")?;
+            pids.extend(
+                members
+                    .lines()
+                    .filter_map(|pid| pid.parse().ok())
+                    .filter(|pid: &i32| *pid > 1 && *pid != self.pid.as_raw_pid()),
+            );
+        }
+        for pid in pids {
+            // SAFETY: kill(2) touches no memory. It fails only for a process that has just ended.
+            unsafe { libc::kill(pid, signal.cast_signed()) };
+        }
+        Ok(())
+    }
+
+    fn resize(&self, rows: u16, columns: u16) -> Result<()> {
+        let terminal =
+            self.terminal.as_ref().ok_or_else(|| refusal!(NotFound, "the container has no terminal"))?;
+        tcsetwinsize(terminal, Winsize { ws_row: rows, ws_col: columns, ws_xpixel: 0, ws_ypixel: 0 })
+            .doing("resize the terminal")
+    }
+
+    async fn delete(&self) -> Result<()> {
+        self.kill(tcx_policy::signals::KILL, false)?;
+        self.wait().await;
+        self.bundle.remove().await
+    }
+}
+
+impl Bundle {
+    async fn write_spec(&self, plan: &Plan) -> Result<()> {
+        let (rootfs, user, working_dir, volumes) =
+            (self.rootfs.clone(), plan.user.clone(), plan.working_dir.clone(), plan.volumes.clone());
+        let (user, volumes) = blocking(move || {
+            rootfs.directory(&working_dir)?;
+            // A volume is the root's own directory, mounted again so that it stays writable.
+            Ok((
+                rootfs.user(&user)?,
+                volumes.iter().map(|path| rootfs.directory(path)).collect::<Result<Vec<_>>>()?,
+            ))
+        })
+        .await?;
+        let layout = Layout {
+            root: &self.rootfs.path,
+            cgroup: &format!("/{}", self.name),
+            sandbox_files: SANDBOX_DIR,
+            volumes: &volumes,
+        };
+        let spec = Zeroizing::new(plan.spec(&user, &layout).to_string());
+        fs::write(format!("{}/config.json", self.rootfs.bundle), &*spec).doing("write the container's spec")
+    }
+
+    async fn crun(&self, arguments: &[&str], stdio: [std::process::Stdio; 3]) -> Result<()> {
+        let step = arguments.first().copied().unwrap_or_default();
+        let arguments = [arguments, &[&self.name]].concat();
+        self.crun
+            .run(&self.rootfs.bundle, &arguments, stdio)
+            .await
+            .map_err(|failure| failure.refusal(step, self.confide))
+    }
+
+    async fn remove(&self) -> Result<()> {
+        self.crun(&["delete", "--force"], silent()).await?;
+        let rootfs = self.rootfs.clone();
+        blocking(move || {
+            rootfs.remove();
+            Ok(())
+        })
+        .await
+    }
+}

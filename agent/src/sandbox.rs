@@ -1,0 +1,180 @@
+//! The VM's containers, and the order of the calls that change them.
+
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+};
+
+use tcx_guest::Guest;
+use tcx_layer::Manifest;
+use tcx_pki::{Digest, Envelope, Result, Secret, records::Writer, refusal, require};
+use tcx_policy::{Allowed, ContainerRequest, Logs, Plan};
+use tcx_proto::{
+    Message,
+    agent::{AttachWritable, Configure, Create, ProcessId},
+};
+
+use crate::{
+    Image, Machine,
+    bind::Binding,
+    container::{Container, Streams},
+};
+
+const MAX_FILE: usize = 64 * 1024;
+
+pub(crate) struct Sandbox {
+    pub machine: Box<dyn Machine>,
+    containers: Mutex<BTreeMap<String, Arc<Container>>>,
+    /// Held by every call that changes mounts.
+    setup: tokio::sync::Mutex<Setup>,
+}
+
+/// Each step that has been tried, and how it ended. A failed one stays failed: it may be half done.
+#[derive(Default)]
+struct Setup {
+    writable: Option<(AttachWritable, Result<()>)>,
+    configured: Option<(Configure, Result<()>)>,
+}
+
+impl Sandbox {
+    pub fn new(machine: Box<dyn Machine>) -> Self {
+        Self { machine, containers: Mutex::default(), setup: tokio::sync::Mutex::default() }
+    }
+
+    pub async fn attach_writable(&self, _: Allowed, disk: AttachWritable) -> Result<()> {
+        let step = &mut self.setup.lock().await.writable;
+        once(step, &disk, "has a writable disk", self.machine.attach_writable(disk.lun, disk.size_mib)).await
+    }
+
+    pub async fn configure(&self, _: Allowed, configure: Configure) -> Result<()> {
+        require!(
+            tcx_policy::is_host_name(&configure.hostname),
+            Malformed,
+            "a host name has up to 64 letters, digits, '.', '_' and '-'"
+        );
+        let files = [&configure.resolv_conf, &configure.hosts, &configure.etc_hostname];
+        require!(
+            files.iter().all(|file| file.len() <= MAX_FILE),
+            Malformed,
+            "resolv.conf, hosts and hostname may each have {MAX_FILE} bytes"
+        );
+        let step = &mut self.setup.lock().await.configured;
+        once(step, &configure, "is configured", self.machine.configure(&configure)).await
+    }
+
+    pub async fn create(
+        &self,
+        _: Allowed,
+        guest: &Guest,
+        binding: &Binding,
+        mut create: Create,
+        request: &ContainerRequest,
+    ) -> Result<()> {
+        let brought = create.key.take().map(Secret::try_from).transpose()?;
+        let is_id = (1..=128).contains(&create.container.len())
+            && create.container.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte));
+        require!(is_id, Malformed, "a container's id has up to 128 letters, digits, '.', '_' and '-'");
+        let policy = &binding.bound.policy;
+        let granted = policy.container(&create.granted_as)?;
+
+        let setup = self.setup.lock().await;
+        done(&setup.writable, "a writable disk")?;
+        let made_by = Digest::of(&create.encode_to_vec());
+        if let Some(earlier) = self.containers().get(&create.container) {
+            require!(earlier.made_by == made_by, OutOfOrder, "another container has this id");
+            return Ok(());
+        }
+        let is_running = self.containers().values().any(|other| other.granted_as == granted.name.as_str());
+        require!(
+            !is_running,
+            NotGranted,
+            "grant {} allows one container {}, and it exists",
+            policy.id().short(),
+            granted.name
+        );
+
+        // The policy has compared this manifest's digest with the grant.
+        let manifest: Manifest = Envelope::parse(&create.manifest)?.unverified()?;
+        let key = binding
+            .keys
+            .get(&granted.image)
+            .or(brought.as_ref())
+            .ok_or_else(|| refusal!(NotGranted, "the VM was given no key for this image"))?;
+        let contents = manifest.open(key)?;
+        let (wanted, given) = (manifest.layers.len(), create.layer_luns.len());
+        require!(
+            wanted == given,
+            BadLayer,
+            "the image has {wanted} layers, and the host gave {given}: a layer is missing; pull the image again"
+        );
+
+        let plan = Plan::new(&contents.config, granted, request)?;
+        let sealing = match &policy.terms().logs {
+            Logs::Owner(key) => Some(Writer::new(&guest.certified()?.0, &binding.receipt, key)?),
+            Logs::Host => None,
+        };
+        let image = Image { layers: &manifest.layers, keys: &contents.layer_keys, luns: &create.layer_luns };
+        let (process, pipes) = self.machine.create(image, &plan, brought.is_some()).await?;
+        let container = Container {
+            granted_as: granted.name.to_string(),
+            image: granted.image,
+            stop_signal: plan.stop_signal,
+            made_by,
+            started: tokio::sync::OnceCell::new(),
+            process,
+            streams: Streams::new(pipes, sealing),
+        };
+        self.containers().insert(create.container, Arc::new(container));
+        Ok(())
+    }
+
+    pub async fn start(&self, _: Allowed, id: &ProcessId) -> Result<()> {
+        let setup = self.setup.lock().await;
+        done(&setup.configured, "its network")?;
+        let container = self.container(id)?;
+        container.started.get_or_init(|| container.process.start()).await.clone()
+    }
+
+    pub async fn delete(&self, _: Allowed, id: &ProcessId) -> Result<()> {
+        let _setup = self.setup.lock().await;
+        if let Ok(container) = self.container(id) {
+            container.process.delete().await?;
+            self.containers().remove(&id.container);
+        }
+        Ok(())
+    }
+
+    pub fn container(&self, id: &ProcessId) -> Result<Arc<Container>> {
+        let found = self.containers().get(&id.container).filter(|_| id.process.is_empty()).cloned();
+        found.ok_or_else(|| refusal!(NotFound, "the VM has no such container or process"))
+    }
+
+    /// The images of its containers.
+    pub fn images(&self) -> Vec<Digest> {
+        self.containers().values().map(|container| container.image).collect()
+    }
+
+    fn containers(&self) -> MutexGuard<'_, BTreeMap<String, Arc<Container>>> {
+        self.containers.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// Runs `work` the first time. A repeat of the same call gets the same answer.
+async fn once<T: Clone + PartialEq>(
+    step: &mut Option<(T, Result<()>)>,
+    call: &T,
+    state: &str,
+    work: impl Future<Output = Result<()>>,
+) -> Result<()> {
+    let (first, answer) = match step {
+        Some(step) => step,
+        None => step.insert((call.clone(), work.await)),
+    };
+    require!(first == call, OutOfOrder, "the sandbox {state} already");
+    answer.clone()
+}
+
+fn done<T>(step: &Option<(T, Result<()>)>, what: &str) -> Result<()> {
+    require!(matches!(step, Some((_, Ok(())))), OutOfOrder, "the sandbox does not have {what} yet");
+    Ok(())
+}

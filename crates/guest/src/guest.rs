@@ -1,0 +1,135 @@
+//! A guest's keys, domain and time.
+
+use std::{
+    sync::{Arc, PoisonError, RwLock},
+    time::Duration,
+};
+
+use tcx_evidence::{Attestation, Purpose, host_data};
+use tcx_pki::{
+    BoxKey, Chain, Credential, Digest, Domain, GuestKey, Peer, Result, Role, Secret, SigningKey, Time,
+    refusal, require,
+};
+use tcx_proto::{
+    common::{Empty, Version},
+    guest_host::{Progress, guest_host_client::GuestHostClient, progress::State},
+    optional_digest,
+    ports::HostPort,
+};
+use tcx_transport::{Clock, Io, Session, ask, channel, greet, tls};
+use tonic::transport::Channel;
+
+use crate::{Host, Processor};
+
+const WHO: &str = "the Host Service";
+
+pub struct Guest {
+    pub domain: Domain,
+    pub pinned_grant: Option<Digest>,
+    pub clock: Clock,
+    pub encryption: BoxKey,
+    signing: SigningKey,
+    certified: RwLock<Option<(Credential, Peer)>>,
+    host: Arc<dyn Host>,
+    processor: Box<dyn Processor>,
+}
+
+impl Guest {
+    /// Makes this boot's keys, and learns the domain from the host: the launch data says
+    /// whether the host told the truth.
+    pub async fn start(host: Arc<dyn Host>, processor: Box<dyn Processor>) -> Result<Self> {
+        let launch = ask(WHO, service(&*host).await?.launch(Empty {})).await?;
+        let (domain, pinned_grant) = (Domain::from_der(&launch.root)?, optional_digest(&launch.grant)?);
+        let own = processor.evidence(&[0; 64]).await?;
+        require!(
+            own.host_data() == Some(&host_data(domain.id(), pinned_grant)),
+            WrongDomain,
+            "the VM was launched for another domain than the host now names"
+        );
+        let (signing, encryption) = (SigningKey::generate(), BoxKey::from_seed(&Secret::random()));
+        Ok(Self {
+            domain,
+            pinned_grant,
+            clock: Clock::default(),
+            encryption,
+            signing,
+            certified: RwLock::default(),
+            host,
+            processor,
+        })
+    }
+
+    pub fn key(&self) -> GuestKey {
+        GuestKey { signing: self.signing.public(), encryption: self.encryption.public() }
+    }
+
+    pub async fn attest(&self, purpose: Purpose<'_>) -> Result<Attestation> {
+        let evidence = self.processor.evidence(&purpose.report_data(&self.key())).await?;
+        Ok(Attestation { key: self.key(), pinned_grant: self.pinned_grant, evidence })
+    }
+
+    /// Takes the Deploy Service's time, through the host.
+    pub async fn sync_time(&self) -> Result<Time> {
+        let mut host = service(&*self.host).await?;
+        self.clock.sync(&self.domain, |nonce| ask(WHO, host.time(nonce))).await
+    }
+
+    /// Connects to the next link of the chain of trust, which must have `role`.
+    pub async fn upstream(&self, role: Role, credential: Option<&Credential>) -> Result<(Channel, Session)> {
+        let server = tls::Server { domain: self.domain.id(), role, now: Some(self.clock.now()) };
+        let connected =
+            async { tls::connect(self.host.dial(HostPort::Upstream).await?, server, credential).await };
+        let connected = connected.await.map_err(|e| e.context(format!("cannot reach {role}")))?;
+        Ok((channel(connected.io).await?, connected.session))
+    }
+
+    /// Checks a certificate that was issued to this guest, and uses it from now on.
+    pub fn adopt(&self, chain: Chain, role: Role) -> Result<Peer> {
+        let own = self.domain.verify(&chain, role, self.clock.now())?;
+        require!(
+            own.key == self.signing.public(),
+            BadCertificate,
+            "the guest was issued a certificate for another key"
+        );
+        let credential = Credential { domain: self.domain.clone(), key: self.signing.clone(), chain };
+        *self.certified.write().unwrap_or_else(PoisonError::into_inner) = Some((credential, own.clone()));
+        Ok(own)
+    }
+
+    /// The current certificate, and what it says.
+    pub fn certified(&self) -> Result<(Credential, Peer)> {
+        let certified = self.certified.read().unwrap_or_else(PoisonError::into_inner);
+        certified.clone().ok_or_else(|| refusal!(Unavailable, "the guest has not been attested yet"))
+    }
+
+    /// The server's side of TLS, under the current certificate.
+    pub async fn accept(&self, io: impl Io) -> Result<(impl Io, Session)> {
+        tls::accept(io, &self.certified()?.0, self.clock.now()).await
+    }
+
+    /// Tells the host how an attempt to be certified ended. It may have stopped listening.
+    pub async fn report<T>(&self, outcome: &Result<T>) {
+        let state = match outcome {
+            Ok(_) => State::Ready(Empty {}),
+            Err(refusal) => State::Refused(refusal.clone().into()),
+        };
+        if let Ok(mut host) = service(&*self.host).await {
+            let _ = ask(WHO, host.report(Progress { state: Some(state) })).await;
+        }
+    }
+}
+
+/// How long to wait before renewing: half of what is left of the certificate, or a moment
+/// after a failure.
+pub fn renewal_pause(outcome: &Result<Peer>, now: Time) -> Duration {
+    match outcome {
+        Ok(own) => (now.until(own.validity.until) / 2).max(Duration::from_secs(1)),
+        Err(_) => Duration::from_secs(3),
+    }
+}
+
+async fn service(host: &dyn Host) -> Result<GuestHostClient<Channel>> {
+    let mut client = GuestHostClient::new(channel(host.dial(HostPort::Service).await?).await?);
+    greet(WHO, client.hello(Version::ours())).await?;
+    Ok(client)
+}
