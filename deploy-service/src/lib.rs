@@ -1,1 +1,131 @@
-//! The Deploy Service: a domain's CA and lasting state.
+//! The Deploy Service: a domain's CA, and all of its lasting state.
+//!
+//! Every decision is made inside one transaction of the [`Store`], from what is stored then. So
+//! the operator's commands, which are other processes, take effect at once.
+#![forbid(unsafe_code)]
+
+mod api;
+mod authority;
+mod bind;
+mod enrol;
+mod grants;
+mod master;
+mod operator;
+mod root_vms;
+pub mod store;
+
+use std::{
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
+
+use tcx_pki::{Domain, Refusal, Result, Time, refusal};
+
+pub use master::MasterKey;
+pub use store::Member;
+
+use crate::{
+    authority::Authority,
+    store::{Event, Settings, Store, Tables},
+};
+
+/// The clock by which the whole domain judges expiry.
+pub type Clock = Arc<dyn Fn() -> SystemTime + Send + Sync>;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Lifetimes {
+    pub root_vm: Duration,
+    /// Of the list of valid Root VMs.
+    pub list: Duration,
+}
+
+impl Default for Lifetimes {
+    fn default() -> Self {
+        Self { root_vm: Duration::from_secs(24 * 3600), list: Duration::from_secs(600) }
+    }
+}
+
+#[derive(Clone)]
+pub struct Service {
+    store: Arc<dyn Store>,
+    master: MasterKey,
+    authority: Arc<Authority>,
+    clock: Clock,
+    pub lifetimes: Lifetimes,
+}
+
+impl Service {
+    /// Founds a domain in an empty store. `address` is where its members will reach the service.
+    pub fn create(
+        store: Arc<dyn Store>,
+        master: MasterKey,
+        clock: Clock,
+        address: &str,
+        allow_sim: bool,
+    ) -> Result<Self> {
+        operator::check_address(address)?;
+        let authority = Authority::found(clock().into())?;
+        let settings = Settings {
+            address: address.into(),
+            simulator_root: allow_sim.then(tcx_sim::root),
+            authority: authority.seal(&master)?,
+        };
+        let service =
+            Self { store, master, authority: Arc::new(authority), clock, lifetimes: Lifetimes::default() };
+        service.transact(|tables| {
+            if tables.settings()?.is_some() {
+                return Err(refusal!(
+                    NameTaken,
+                    "a domain exists here already, and its keys would be lost; choose another --state"
+                ));
+            }
+            tables.put_settings(&settings)?;
+            service.audit(
+                tables,
+                "init",
+                "operator",
+                format!("domain={} allow-sim={allow_sim}", service.domain().id()),
+            )
+        })?;
+        Ok(service)
+    }
+
+    pub fn open(store: Arc<dyn Store>, master: MasterKey, clock: Clock) -> Result<Self> {
+        let authority = Authority::open(&master, &store::transact(&*store, settings)?.authority)?;
+        Ok(Self { store, master, authority: Arc::new(authority), clock, lifetimes: Lifetimes::default() })
+    }
+
+    pub fn domain(&self) -> &Domain {
+        &self.authority.service.domain
+    }
+
+    pub fn settings(&self) -> Result<Settings> {
+        self.transact(settings)
+    }
+
+    fn now(&self) -> Time {
+        (self.clock)().into()
+    }
+
+    fn transact<T>(&self, work: impl FnOnce(&dyn Tables) -> Result<T>) -> Result<T> {
+        store::transact(&*self.store, work)
+    }
+
+    fn audit(&self, tables: &dyn Tables, kind: &str, actor: impl ToString, detail: String) -> Result<()> {
+        tables.append(&Event { time: self.now(), kind: kind.into(), actor: actor.to_string(), detail })
+    }
+
+    /// Records a refusal of a known party, whose own transaction has been undone.
+    fn audit_refusal(&self, kind: &str, actor: impl ToString, refusal: &Refusal) {
+        let detail = format!("code={} {}", refusal.code, refusal.message.escape_debug());
+        if let Err(failure) = self.transact(|tables| self.audit(tables, kind, actor, detail)) {
+            tracing::error!("cannot record a refusal: {failure}");
+        }
+    }
+}
+
+fn settings(tables: &dyn Tables) -> Result<Settings> {
+    tables
+        .settings()?
+        .ok_or_else(|| refusal!(NotFound, "there is no domain here; create one with `tcx-deploy init`"))
+}

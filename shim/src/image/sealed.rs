@@ -19,6 +19,7 @@ use tcx_proto::host::attach_disks_request::Layer;
 
 pub struct Sealed {
     pub id: Digest,
+    pub domain: Digest,
     pub manifest: Vec<u8>,
     layers: Vec<(Digest, OwnedFd)>,
 }
@@ -38,9 +39,10 @@ impl Sealed {
         let parse = || {
             let envelope = Envelope::parse(&manifest)?;
             let document = envelope.unverified::<Manifest>()?;
-            document.validate().map(|()| (envelope.digest(), document.layers))
+            document.validate().map(|()| (envelope.digest(), document.domain, document.layers))
         };
-        let (id, layers) = parse().with_context(|| format!("cannot use the image's {MANIFEST_PATH}"))?;
+        let (id, domain, layers) =
+            parse().with_context(|| format!("cannot use the image's {MANIFEST_PATH}"))?;
         let count = layers.len();
         let open = |(index, layer): (usize, &tcx_layer::Layer)| match pin(&root, &layer.path())? {
             Some(file) => Ok((layer.digest, file)),
@@ -50,7 +52,12 @@ impl Sealed {
                 layer.digest.short()
             ),
         };
-        Ok(Some(Self { id, layers: layers.iter().enumerate().map(open).collect::<Result<_>>()?, manifest }))
+        Ok(Some(Self {
+            id,
+            domain,
+            layers: layers.iter().enumerate().map(open).collect::<Result<_>>()?,
+            manifest,
+        }))
     }
 
     /// The paths lead to the very files that were checked, for as long as `self` lives.

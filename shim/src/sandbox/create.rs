@@ -103,7 +103,11 @@ pub async fn first_container(vm_id: &str, task: &CreateTaskRequest) -> Result<(C
 }
 
 fn granted(sealed: &Sealed, plan: &Plan) -> Workload {
-    let stored = Stored { image: sealed.id.0.into(), grant: plan.grant.clone().unwrap_or_default() };
+    let stored = Stored {
+        image: sealed.id.0.into(),
+        domain: sealed.domain.0.into(),
+        grant: plan.grant.clone().unwrap_or_default(),
+    };
     Workload {
         selector: Selector { choice: Some(Choice::Stored(stored)) },
         manifest: sealed.manifest.clone(),

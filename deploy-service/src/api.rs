@@ -1,0 +1,163 @@
+//! The service on the network.
+
+use std::{sync::Arc, time::Duration};
+
+use tcx_pki::{Digest, Peer, Result, Role, refusal};
+use tcx_proto::{
+    Reply,
+    common::{Attestation, BindRequest, Binding, Chain, Empty, Nonce, Signed, Version},
+    deploy::{
+        Announcement, EnrolRequest, Enrolment, GrantId, GrantList, HostList, ListGrantsRequest,
+        PutGrantRequest,
+        deploy_server::{Deploy, DeployServer},
+    },
+    reply,
+};
+use tcx_transport::{Io, Session, serve, tls};
+use tokio::{net::TcpListener, sync::Semaphore};
+use tonic::Request;
+
+use crate::Service;
+
+const MAX_REQUEST: usize = 8 << 20;
+/// Evidence with its certificates, or less.
+const MAX_STRANGERS_REQUEST: usize = 64 << 10;
+
+/// Connections that have shown no certificate. Members' have places of their own.
+const MAX_STRANGERS: usize = 256;
+const MAX_MEMBERS: usize = 4096;
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(30);
+const STRANGER_TIMEOUT: Duration = Duration::from_secs(120);
+
+impl Service {
+    /// Serves for ever.
+    pub async fn listen(self, listener: TcpListener) {
+        let (strangers, members) =
+            (Arc::new(Semaphore::new(MAX_STRANGERS)), Arc::new(Semaphore::new(MAX_MEMBERS)));
+        while let Ok(stranger) = strangers.clone().acquire_owned().await {
+            let stream = match listener.accept().await {
+                Ok((stream, _)) => stream,
+                Err(error) => {
+                    tracing::warn!("cannot accept a connection: {error}");
+                    tokio::time::sleep(Duration::from_secs(1)).await;
+                    continue;
+                }
+            };
+            // Without it, calls are only slower.
+            let _ = stream.set_nodelay(true);
+            let (service, members) = (self.clone(), members.clone());
+            tokio::spawn(async move {
+                let handshake = tls::accept(stream, &service.authority.service, service.now());
+                let Ok(Ok((io, session))) = tokio::time::timeout(HANDSHAKE_TIMEOUT, handshake).await else {
+                    return;
+                };
+                if session.peer.is_none() {
+                    let _ = tokio::time::timeout(
+                        STRANGER_TIMEOUT,
+                        service.answer(io, session, MAX_STRANGERS_REQUEST),
+                    )
+                    .await;
+                } else if let Ok(_member) = members.try_acquire() {
+                    drop(stranger);
+                    service.answer(io, session, MAX_REQUEST).await;
+                }
+            });
+        }
+    }
+
+    /// The peer, which must have `role`. A connection can outlive its certificate.
+    pub(crate) fn caller<'a>(&self, session: &'a Session, role: Role) -> Result<&'a Peer> {
+        let peer = session.require(role)?;
+        peer.valid_at(self.now()).map(|()| peer)
+    }
+
+    async fn answer(self, io: impl Io, session: Session, max_request: usize) {
+        serve(io, DeployServer::new(Api(self)).max_decoding_message_size(max_request), Some(session)).await;
+    }
+}
+
+struct Api(Service);
+
+impl Api {
+    /// Runs a call where it may wait for the disk.
+    async fn run<Q: Send + 'static, A: Send + 'static>(
+        &self,
+        request: Request<Q>,
+        call: fn(&Service, &Session, Q) -> Result<A>,
+    ) -> Reply<A> {
+        let service = self.0.clone();
+        let answer = tokio::task::spawn_blocking(move || {
+            call(&service, &Session::of(&request)?, request.into_inner())
+        });
+        reply(answer.await.unwrap_or_else(|_| Err(refusal!(Internal, "the Deploy Service lost the call"))))
+    }
+}
+
+fn grant_id(id: Digest) -> GrantId {
+    GrantId { id: id.to_string() }
+}
+
+#[tonic::async_trait]
+impl Deploy for Api {
+    async fn hello(&self, request: Request<Version>) -> Reply<Version> {
+        reply(request.get_ref().agree())
+    }
+
+    async fn time(&self, request: Request<Nonce>) -> Reply<Signed> {
+        reply(self.0.signed_time(&request.get_ref().nonce))
+    }
+
+    async fn references(&self, request: Request<Empty>) -> Reply<Signed> {
+        self.run(request, |service, _, _| service.signed_references()).await
+    }
+
+    async fn root_vms(&self, request: Request<Empty>) -> Reply<Signed> {
+        self.run(request, |service, _, _| service.signed_root_vms()).await
+    }
+
+    async fn enrol(&self, request: Request<EnrolRequest>) -> Reply<Enrolment> {
+        self.run(request, Service::enrol).await
+    }
+
+    async fn attest_root_vm(&self, request: Request<Attestation>) -> Reply<Chain> {
+        self.run(request, |service, session, attestation| {
+            Ok(Chain { certificates: service.attest_root_vm(session, &attestation.try_into()?)? })
+        })
+        .await
+    }
+
+    async fn bind(&self, request: Request<BindRequest>) -> Reply<Binding> {
+        self.run(request, Service::bind).await
+    }
+
+    async fn announce(&self, request: Request<Announcement>) -> Reply<Empty> {
+        self.run(request, |service, session, announcement| {
+            service.announce(session, announcement).map(|()| Empty {})
+        })
+        .await
+    }
+
+    async fn put_grant(&self, request: Request<PutGrantRequest>) -> Reply<GrantId> {
+        self.run(request, |service, session, grant| service.put_grant(session, grant).map(grant_id)).await
+    }
+
+    async fn renew_grant(&self, request: Request<Signed>) -> Reply<GrantId> {
+        self.run(request, |service, session, grant| {
+            service.renew_grant(session, &grant.envelope).map(grant_id)
+        })
+        .await
+    }
+
+    async fn revoke_grant(&self, request: Request<GrantId>) -> Reply<GrantId> {
+        self.run(request, |service, session, grant| service.revoke_grant(session, &grant.id).map(grant_id))
+            .await
+    }
+
+    async fn list_grants(&self, request: Request<ListGrantsRequest>) -> Reply<GrantList> {
+        self.run(request, |service, session, request| service.list_grants(session, &request)).await
+    }
+
+    async fn list_hosts(&self, request: Request<Empty>) -> Reply<HostList> {
+        self.run(request, |service, session, _| service.reachable_hosts(session)).await
+    }
+}

@@ -1,0 +1,249 @@
+//! The bind: the only way by which a key leaves the service.
+
+use tcx_evidence::{Attested, GuestRole, Purpose};
+use tcx_pki::{
+    Digest, Document, Name, Peer, Refusal, Result, Role,
+    encoding::fixed,
+    refusal, require,
+    statements::{Mode, Receipt},
+};
+use tcx_policy::Policy;
+use tcx_proto::{
+    Message,
+    common::{
+        BindRequest, Binding, Selector,
+        selector::{Choice, Stored},
+    },
+    required,
+};
+use tcx_transport::Session;
+use zeroize::Zeroizing;
+
+use crate::{
+    Service,
+    enrol::standing,
+    grants::{expiry, list, named_grant},
+    store::{BindRow, GrantFilter, GrantRow, Repeated, Tables},
+};
+
+/// A grant that is good for this host now.
+struct Chosen {
+    policy: Policy,
+    envelope: Vec<u8>,
+    mode: Mode,
+    /// Where its keys are. A one-off grant has none.
+    row: Option<GrantRow>,
+}
+
+impl Service {
+    pub(crate) fn bind(&self, session: &Session, request: BindRequest) -> Result<Binding> {
+        let root_vm = self.caller(session, Role::RootVm)?;
+        self.bind_for(root_vm, request)
+            .inspect_err(|refusal| self.audit_refusal("bind-refused", &root_vm.subject.name, refusal))
+    }
+
+    fn bind_for(&self, root_vm: &Peer, request: BindRequest) -> Result<Binding> {
+        let nonce = fixed(&request.nonce, "the nonce")?;
+        let attestation = required(request.attestation, "evidence")?.try_into()?;
+        let vm = self.verify(
+            &attestation,
+            GuestRole::Agent,
+            Purpose::Bind { nonce: &nonce, selector: &request.selector },
+        )?;
+        let selector = Selector::decode(&request.selector[..])
+            .map_err(|e| refusal!(Malformed, "the choice of grant is malformed: {e}"))?;
+
+        self.transact(|tables| {
+            let host = standing(tables.host(&root_vm.subject.name)?)?;
+            require!(
+                vm.chip == host.chip,
+                WrongHost,
+                "the VM runs on another chip than its Root VM, of host {}",
+                host.name
+            );
+            require_unspent(tables, &vm, &nonce)?;
+            let chosen = match required(selector.choice, "grant")? {
+                Choice::Stored(stored) => self.choose_stored(tables, &stored, &host.name)?,
+                Choice::OneOff(envelope) => self.choose_one_off(envelope, &host.name)?,
+            };
+            let grant = chosen.policy.id();
+            require!(
+                vm.pinned_grant.is_none_or(|pinned| pinned == grant),
+                NotGranted,
+                "the VM was launched for another grant than {}",
+                grant.short()
+            );
+            self.release(tables, &vm, nonce, host.name, chosen)
+        })
+    }
+
+    /// Commits the bind, and encrypts the keys to the attested VM.
+    fn release(
+        &self,
+        tables: &dyn Tables,
+        vm: &Attested,
+        nonce: [u8; 32],
+        host: Name,
+        chosen: Chosen,
+    ) -> Result<Binding> {
+        let Chosen { policy, envelope, mode, row } = chosen;
+        let (grant, images, owner) = (policy.id(), policy.images(), policy.terms().owner.clone());
+        let mut keys = Zeroizing::new(Vec::with_capacity(32 * images.len()));
+        if let Some(row) = &row {
+            for image in &images {
+                keys.extend_from_slice(self.image_key(row, *image)?.expose());
+            }
+        }
+        let key = vm.key.signing.id();
+        let released = if row.is_some() { list(&images) } else { "none".into() };
+        self.audit(
+            tables,
+            "bind",
+            &host,
+            format!(
+                "vm={key} platform={} owner={owner} grant={grant} mode={mode} keys={released}",
+                vm.platform
+            ),
+        )?;
+
+        let keys = vm.key.encryption.seal(Receipt::KEYS_CONTEXT, &keys)?;
+        let receipt = Receipt {
+            version: Receipt::VERSION,
+            vm: vm.key,
+            nonce,
+            owner,
+            grant,
+            images,
+            mode,
+            host,
+            time: self.now(),
+            keys: Digest::of(&keys),
+        };
+        let receipt = self.authority.service.sign(&receipt)?;
+        tables.put_bind(&BindRow { key, launch: vm.launch, nonce, grant, mode, receipt: receipt.clone() })?;
+        Ok(Binding { receipt, grant: envelope, keys })
+    }
+
+    fn choose_one_off(&self, envelope: Vec<u8>, host: &Name) -> Result<Chosen> {
+        let policy = Policy::open(self.domain(), &envelope)?;
+        let owner = &policy.terms().owner;
+        let is_local = *owner == host.host_owner()?;
+        require!(is_local || !owner.is_host_owner(), WrongHost, "{owner} may own VMs only on its own host");
+        self.require_current(&policy, host)?;
+        Ok(Chosen { policy, envelope, mode: if is_local { Mode::Local } else { Mode::Remote }, row: None })
+    }
+
+    fn choose_stored(&self, tables: &dyn Tables, stored: &Stored, host: &Name) -> Result<Chosen> {
+        let (image, domain, own) =
+            (Digest::from_slice(&stored.image)?, Digest::from_slice(&stored.domain)?, self.domain().id());
+        require!(
+            domain == own,
+            WrongDomain,
+            "the image was sealed in domain {}, and this host is in another domain, {}; run it on a host of its own",
+            domain.short(),
+            own.short()
+        );
+        let mut rows =
+            tables.grants(GrantFilter { image: Some(image), ..GrantFilter::default() }, u32::MAX)?;
+        if !stored.grant.is_empty() {
+            let row = named_grant(tables, None, &stored.grant)?;
+            let row = row.ok_or_else(|| {
+                refusal!(
+                    NoGrant,
+                    "there is no grant {}; the image's owner makes one with `tcx grant IMAGE`",
+                    stored.grant
+                )
+            })?;
+            let (id, image) = (row.id.short(), image.short());
+            require!(
+                rows.iter().all(|other| other.owner == row.owner),
+                WrongOwner,
+                "grant {id} is another owner's than image {image}'s; name a grant of the image's own owner"
+            );
+            require!(
+                rows.iter().any(|other| other.id == row.id),
+                WrongImage,
+                "grant {id} is for another image than {image}; name a grant of this image"
+            );
+            return self.usable(row, host);
+        }
+
+        rows.sort_by_key(|row| (!row.revoked, row.changed));
+        let (mut usable, mut reason) = (Vec::new(), no_grant(image));
+        for row in rows {
+            match self.usable(row, host) {
+                Ok(chosen) => usable.push(chosen),
+                Err(refusal) => reason = refusal,
+            }
+        }
+        let count = usable.len();
+        require!(
+            count < 2,
+            AmbiguousGrant,
+            "image {} has {count} grants; name one with `--annotation io.tcx.grant=ID`, or revoke the others",
+            image.short()
+        );
+        usable.pop().ok_or(reason)
+    }
+
+    fn usable(&self, row: GrantRow, host: &Name) -> Result<Chosen> {
+        let id = row.id.short();
+        require!(
+            !row.revoked,
+            RevokedGrant,
+            "grant {id} was revoked at {}; its owner can make another with `tcx grant`",
+            row.changed
+        );
+        let envelope = self.envelope(&row)?;
+        let policy = Policy::open(self.domain(), &envelope)?;
+        self.require_current(&policy, host)?;
+        require!(
+            policy.terms().max_binds.is_none_or(|most| row.binds < most),
+            ExhaustedGrant,
+            "grant {id} has had all {} of its starts (max_binds); its owner can make another with a higher `tcx grant --max-binds`",
+            row.binds
+        );
+        Ok(Chosen { policy, envelope, mode: Mode::Granted, row: Some(row) })
+    }
+
+    fn require_current(&self, policy: &Policy, host: &Name) -> Result<()> {
+        let id = policy.id().short();
+        require!(
+            !policy.is_expired(self.now()),
+            ExpiredGrant,
+            "grant {id} expired at {}; its owner can extend it with `tcx grant renew`",
+            expiry(policy)
+        );
+        require!(
+            policy.terms().hosts.as_ref().is_none_or(|hosts| hosts.contains(host)),
+            WrongHost,
+            "grant {id} is not good for host {host} (hosts); its owner can make one with `tcx grant --host {host}`"
+        );
+        Ok(())
+    }
+}
+
+fn require_unspent(tables: &dyn Tables, vm: &Attested, nonce: &[u8; 32]) -> Result<()> {
+    match tables.earlier_bind(nonce, vm.key.signing.id(), &vm.launch)? {
+        None => Ok(()),
+        Some(Repeated::Nonce) => {
+            Err(refusal!(ReplayedEvidence, "this evidence has been used for a bind already: it was replayed"))
+        }
+        Some(Repeated::Key) => Err(refusal!(
+            SecondBind,
+            "this VM has been bound already, and a VM is bound only once; start another"
+        )),
+        Some(Repeated::Launch) => Err(refusal!(
+            SpentVm,
+            "this VM is spent: it has had an owner, so its new evidence proves nothing; start another"
+        )),
+    }
+}
+
+fn no_grant(image: Digest) -> Refusal {
+    refusal!(
+        NoGrant,
+        "image {} has no grant in this domain; its owner makes one with `tcx grant IMAGE`",
+        image.short()
+    )
+}

@@ -1,0 +1,154 @@
+//! Owners and hosts join by a token that works once.
+
+use std::time::Duration;
+
+use tcx_pki::{
+    Digest, Name, PublicKey, Result, Role, Secret, Subject, Token, encoding::fixed, refusal, require,
+};
+use tcx_proto::{
+    common::Chain,
+    deploy::{Announcement, EnrolRequest, Enrolment, HostList, host_list},
+    required,
+};
+use tcx_transport::Session;
+
+use crate::{
+    Member, Service,
+    authority::member_validity,
+    operator::check_address,
+    store::{HostRow, Tables, TokenRow},
+};
+
+impl Service {
+    /// Only the token's digest is kept.
+    pub fn token(&self, member: Member, name: Name, lifetime: Duration) -> Result<Token> {
+        let secret: Secret = Secret::random();
+        self.transact(|tables| {
+            check_name(tables, member, &name)?;
+            let expires = self.now().plus(lifetime);
+            self.audit(tables, "token", "operator", format!("{member}={name} expires={expires}"))?;
+            tables.put_token(Digest::of(secret.expose()), &TokenRow { member, name, expires })?;
+            Ok(Token { domain: self.domain().id(), secret, address: crate::settings(tables)?.address })
+        })
+    }
+
+    /// A refusal leaves the token unspent.
+    pub(crate) fn enrol(&self, session: &Session, request: EnrolRequest) -> Result<Enrolment> {
+        let secret: Secret = required(request.token, "token")?.try_into()?;
+        let key = PublicKey(fixed(&request.key, "the enrolling key")?);
+        key.verify(Token::PROOF_KIND, &session.binding, &request.proof)?;
+
+        self.transact(|tables| {
+            const CURE: &str = "ask the domain's operator for another";
+            let token = tables.take_token(Digest::of(secret.expose()))?;
+            let TokenRow { member, name, expires } = token
+                .ok_or_else(|| refusal!(BadToken, "the token has been used, or was never issued; {CURE}"))?;
+            let now = self.now();
+            require!(now < expires, BadToken, "the token expired at {expires}; {CURE}");
+            check_name(tables, member, &name)?;
+
+            let issue = |authority: &tcx_pki::Credential, role, name: &Name| {
+                authority
+                    .issue(&Subject::new(role, name.clone()), key, member_validity(now))
+                    .map(|certificates| Chain { certificates })
+            };
+            let (owner, host) = match member {
+                Member::Owner => {
+                    require!(
+                        request.chip.is_empty(),
+                        BadToken,
+                        "this token is an owner's; use it with `tcx enrol`"
+                    );
+                    (name.clone(), None)
+                }
+                Member::Host => {
+                    require!(
+                        !request.chip.is_empty(),
+                        BadToken,
+                        "this token is a host's; use it with `tcx-host enrol`"
+                    );
+                    add_host(tables, &name, fixed(&request.chip, "the chip's id")?)?;
+                    (name.host_owner()?, Some(issue(&self.authority.hosts, Role::Host, &name)?))
+                }
+            };
+            tables.put_owner(&owner, key.id())?;
+            self.audit(tables, "enrol", &name, format!("{member} key={}", key.id()))?;
+            Ok(Enrolment { owner: Some(issue(&self.authority.owners, Role::Owner, &owner)?), host })
+        })
+    }
+
+    pub(crate) fn announce(&self, session: &Session, Announcement { address }: Announcement) -> Result<()> {
+        let name = &self.caller(session, Role::Host)?.subject.name;
+        if !address.is_empty() {
+            check_address(&address)?;
+        }
+        self.transact(|tables| tables.put_host(&HostRow { address, ..standing(tables.host(name)?)? }))
+    }
+
+    pub(crate) fn reachable_hosts(&self, session: &Session) -> Result<HostList> {
+        self.caller(session, Role::Owner)?;
+        let hosts = self.hosts()?.into_iter().filter(|host| !host.revoked && !host.address.is_empty());
+        Ok(HostList {
+            hosts: hosts
+                .map(|host| host_list::Entry { name: host.name.to_string(), address: host.address })
+                .collect(),
+        })
+    }
+}
+
+/// The host, if it is enrolled and not revoked.
+pub(crate) fn standing(host: Option<HostRow>) -> Result<HostRow> {
+    let host = host.ok_or_else(|| {
+        refusal!(UnenrolledHost, "this chip belongs to no enrolled host; get a token with `tcx-deploy token host NAME`, and run `tcx-host enrol`")
+    })?;
+    require!(
+        !host.revoked,
+        RevokedHost,
+        "host {} was revoked by the domain's operator; use another host",
+        host.name
+    );
+    Ok(host)
+}
+
+/// A host that has lost its identity may enrol again. An owner may not: its name is on what it
+/// has signed, and its secret cannot be given back.
+fn check_name(tables: &dyn Tables, member: Member, name: &Name) -> Result<()> {
+    match member {
+        Member::Owner => {
+            require!(
+                !name.is_host_owner(),
+                NameTaken,
+                "names that end in .host are for hosts in local mode; choose another"
+            );
+            require!(
+                !tables.has_owner(name)?,
+                NameTaken,
+                "owner {name} is enrolled already; choose another name"
+            );
+        }
+        Member::Host => {
+            name.host_owner()?;
+            tables.host(name)?.map(|host| standing(Some(host))).transpose()?;
+        }
+    }
+    Ok(())
+}
+
+/// A chip has one name for ever, so a revoked host cannot come back under another.
+fn add_host(tables: &dyn Tables, name: &Name, chip: [u8; 64]) -> Result<()> {
+    if let Some(known) = tables.host_with_chip(&chip)? {
+        let known = standing(Some(known))?.name;
+        require!(
+            known == *name,
+            NameTaken,
+            "this chip is enrolled as host {known}; get a token for that name"
+        );
+        return Ok(());
+    }
+    require!(
+        tables.host(name)?.is_none(),
+        NameTaken,
+        "host {name} is enrolled with another chip; get a token for another name"
+    );
+    tables.put_host(&HostRow { name: name.clone(), chip, address: String::new(), revoked: false })
+}

@@ -1,0 +1,227 @@
+//! `tcx-deploy`: the service, and its operator's commands. `docs/domain.md` describes them.
+
+use std::{
+    fs::DirBuilder,
+    io::{self, Write},
+    os::unix::fs::DirBuilderExt,
+    path::PathBuf,
+    process::ExitCode,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
+
+use anyhow::{Context, Result, ensure};
+use clap::{Parser, Subcommand};
+use tcx_deploy::{MasterKey, Member, Service, store::Sqlite};
+use tcx_evidence::Platform;
+use tcx_pki::Name;
+use tokio::signal::unix::{SignalKind, signal};
+
+const SIM_WARNING: &str = "This domain accepts simulated evidence (simulated: not confidential): any of its hosts can take any granted key.";
+
+/// The Deploy Service: a domain's certificate authority, hosts, grants and keys
+#[derive(Parser)]
+#[command(name = "tcx-deploy", version)]
+struct Arguments {
+    /// The directory of the domain's database
+    #[arg(
+        long,
+        global = true,
+        value_name = "DIR",
+        env = "TCX_DEPLOY_STATE",
+        default_value = "/var/lib/tcx-deploy"
+    )]
+    state: PathBuf,
+    /// The key that encrypts the database's secrets [default: DIR/master.key]
+    #[arg(long, global = true, value_name = "FILE", env = "TCX_DEPLOY_MASTER_KEY")]
+    master_key: Option<PathBuf>,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Create a domain, and print its id
+    Init {
+        /// Where hosts and owners will reach this service
+        #[arg(long, value_name = "HOST:PORT")]
+        address: String,
+        /// Accept simulated evidence, which anyone can make: for development only
+        #[arg(long)]
+        allow_sim: bool,
+    },
+    /// Answer hosts and owners
+    Serve {
+        /// [default: 0.0.0.0, on the port of the domain's address]
+        #[arg(long, value_name = "IP:PORT")]
+        listen: Option<String>,
+    },
+    /// Print a token that enrols one owner or one host
+    Token {
+        member: Member,
+        name: Name,
+        /// How long the token can be used
+        #[arg(long, value_name = "DURATION", default_value = "24h", value_parser = humantime::parse_duration)]
+        expires: Duration,
+    },
+    /// The guest images that the domain accepts
+    #[command(subcommand)]
+    Reference(ReferenceCommand),
+    /// The enrolled hosts
+    #[command(subcommand)]
+    Host(HostCommand),
+    /// Print the audit log, oldest first
+    Audit {
+        /// One JSON object for each line
+        #[arg(long)]
+        json: bool,
+    },
+}
+
+#[derive(Subcommand)]
+enum ReferenceCommand {
+    /// Measure and accept the guests in DIR, and print their release's name
+    Add {
+        /// Holds agent/ and root-vm/
+        #[arg(value_name = "DIR")]
+        guests: PathBuf,
+        /// The platform that they were built for
+        #[arg(long, value_parser = |name: &str| serde_json::from_value::<Platform>(name.into()))]
+        platform: Platform,
+    },
+    /// List the accepted measurements
+    #[command(alias = "list")]
+    Ls,
+    /// Refuse new VMs of a release
+    #[command(alias = "remove")]
+    Rm { release: String },
+}
+
+#[derive(Subcommand)]
+enum HostCommand {
+    /// List the hosts
+    #[command(alias = "list")]
+    Ls,
+    /// Refuse a host's chip, for good
+    Revoke { name: Name },
+}
+
+fn main() -> ExitCode {
+    match run(Arguments::parse()) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error)
+            if error.downcast_ref::<io::Error>().is_some_and(|e| e.kind() == io::ErrorKind::BrokenPipe) =>
+        {
+            ExitCode::FAILURE
+        }
+        Err(error) => {
+            eprintln!("tcx-deploy: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run(arguments: Arguments) -> Result<()> {
+    let service = arguments.service()?;
+    let mut out = io::stdout();
+    match arguments.command {
+        Command::Init { allow_sim, .. } => {
+            if allow_sim {
+                eprintln!("{SIM_WARNING}");
+            }
+            writeln!(out, "{}", service.domain().id())?;
+        }
+        Command::Serve { listen } => tokio::runtime::Runtime::new()?.block_on(serve(service, listen))?,
+        Command::Token { member, name, expires } => {
+            writeln!(out, "{}", *service.token(member, name, expires)?.expose())?
+        }
+        Command::Reference(ReferenceCommand::Add { guests, platform }) => {
+            writeln!(out, "{}", service.add_guests(&guests, platform)?)?
+        }
+        Command::Reference(ReferenceCommand::Ls) => {
+            for row in service.references()? {
+                let reference = row.reference;
+                writeln!(
+                    out,
+                    "{}\t{}\t{}\t{}",
+                    row.release,
+                    reference.role,
+                    reference.measurement,
+                    reference.platform.describe()
+                )?;
+            }
+        }
+        Command::Reference(ReferenceCommand::Rm { release }) => service.remove_references(&release)?,
+        Command::Host(HostCommand::Ls) => {
+            for host in service.hosts()? {
+                let state = if host.revoked { "revoked" } else { "enrolled" };
+                writeln!(out, "{}\t{state}\t{}\t{}", host.name, hex::encode(&host.chip[..8]), host.address)?;
+            }
+        }
+        Command::Host(HostCommand::Revoke { name }) => service.revoke_host(&name)?,
+        Command::Audit { json } => audit(&service, json, &mut out)?,
+    }
+    Ok(())
+}
+
+impl Arguments {
+    fn service(&self) -> Result<Service> {
+        let database = self.state.join("deploy.db");
+        let master = self.master_key.clone().unwrap_or_else(|| self.state.join("master.key"));
+        let (clock, state) = (Arc::new(SystemTime::now), self.state.display());
+        if let Command::Init { address, allow_sim } = &self.command {
+            DirBuilder::new()
+                .recursive(true)
+                .mode(0o700)
+                .create(&self.state)
+                .with_context(|| format!("cannot create {state}; choose another --state"))?;
+            let store = Arc::new(Sqlite::create(&database)?);
+            return Ok(Service::create(
+                store,
+                MasterKey::read_or_create(&master)?,
+                clock,
+                address,
+                *allow_sim,
+            )?);
+        }
+        let exists = database.try_exists().with_context(|| format!("cannot read {state}"))?;
+        ensure!(
+            exists,
+            "there is no domain in {state}; create one with `tcx-deploy init`, or name another --state"
+        );
+        Ok(Service::open(Arc::new(Sqlite::open(&database)?), MasterKey::read(&master)?, clock)?)
+    }
+}
+
+async fn serve(service: Service, listen: Option<String>) -> Result<()> {
+    tracing_subscriber::fmt().with_writer(io::stderr).with_target(false).init();
+    let settings = service.settings()?;
+    let listen = listen
+        .unwrap_or_else(|| format!("0.0.0.0:{}", settings.address.rsplit(':').next().unwrap_or_default()));
+    let listener =
+        tokio::net::TcpListener::bind(&listen).await.with_context(|| format!("cannot listen on {listen}"))?;
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    tracing::info!("serving domain {} on {listen}", service.domain().id());
+    if settings.simulator_root.is_some() {
+        tracing::warn!("{SIM_WARNING}");
+    }
+    tokio::select! { () = service.listen(listener) => {}, _ = terminate.recv() => {}, _ = interrupt.recv() => {} }
+    Ok(())
+}
+
+fn audit(service: &Service, json: bool, out: &mut impl Write) -> Result<()> {
+    let mut after = 0;
+    loop {
+        let page = service.events(after)?;
+        let Some((last, _)) = page.last() else { return Ok(()) };
+        after = *last;
+        for (number, event) in page {
+            if json {
+                let line = serde_json::json!({"number": number, "time": event.time.to_string(), "kind": event.kind, "actor": event.actor, "detail": event.detail});
+                writeln!(out, "{line}")?;
+            } else {
+                writeln!(out, "{number}\t{}\t{}\t{}\t{}", event.time, event.kind, event.actor, event.detail)?;
+            }
+        }
+    }
+}

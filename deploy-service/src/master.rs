@@ -1,0 +1,104 @@
+//! The key under which the store's secrets rest.
+
+use std::{
+    fs::{self, File},
+    io::{ErrorKind, Write},
+    path::Path,
+};
+
+use tcx_pki::{Result, Secret, encoding::fixed, random, refusal};
+use tempfile::NamedTempFile;
+use zeroize::Zeroizing;
+
+const FILE_PREFIX: &str = "tcx-master-key-1 ";
+
+#[derive(Clone)]
+pub struct MasterKey(Secret);
+
+impl MasterKey {
+    pub fn generate() -> Self {
+        Self(Secret::random())
+    }
+
+    pub fn read(path: &Path) -> Result<Self> {
+        let text = fs::read_to_string(path).map(Zeroizing::new).map_err(|e| {
+            refusal!(
+                NotFound,
+                "cannot read the master key {}: {e}; restore it, or name it with --master-key",
+                path.display()
+            )
+        })?;
+        let bytes =
+            text.trim().strip_prefix(FILE_PREFIX).and_then(|key| hex::decode(key).ok()).map(Zeroizing::new);
+        let key = bytes.and_then(|bytes| Secret::from_slice(&bytes).ok());
+        key.map(Self).ok_or_else(|| {
+            refusal!(Malformed, "{} is not a master key; restore it from a backup", path.display())
+        })
+    }
+
+    /// Makes the file unless it exists: a key is never replaced.
+    pub fn read_or_create(path: &Path) -> Result<Self> {
+        let directory =
+            path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
+        let create = || {
+            let mut file = NamedTempFile::new_in(directory)?;
+            writeln!(file, "{FILE_PREFIX}{}", *Zeroizing::new(hex::encode(Self::generate().0.expose())))?;
+            file.as_file().sync_all()?;
+            file.persist_noclobber(path)?;
+            File::open(directory)?.sync_all()
+        };
+        match if path.exists() { Ok(()) } else { create() } {
+            Err(e) if e.kind() != ErrorKind::AlreadyExists => {
+                Err(refusal!(Internal, "cannot write {}: {e}", path.display()))
+            }
+            _ => Self::read(path),
+        }
+    }
+
+    /// A random nonce, then AES-256-GCM. It opens only for the same `place`, so a row's secret
+    /// cannot be moved to another row.
+    pub(crate) fn seal(&self, place: &str, plaintext: &[u8]) -> Vec<u8> {
+        let nonce = random();
+        [&nonce[..], &self.0.encrypt(nonce, place.as_bytes(), plaintext)].concat()
+    }
+
+    pub(crate) fn open(&self, place: &str, sealed: &[u8]) -> Result<Zeroizing<Vec<u8>>> {
+        let wrong = || {
+            refusal!(
+                Internal,
+                "the master key does not open the stored {place}: it is another domain's key, or the database was changed"
+            )
+        };
+        let (nonce, ciphertext) = sealed.split_at_checked(12).ok_or_else(wrong)?;
+        self.0.decrypt(fixed(nonce, "a nonce")?, place.as_bytes(), ciphertext).map_err(|_| wrong())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::PermissionsExt;
+
+    use super::*;
+
+    #[test]
+    fn a_secret_opens_only_under_its_key_and_in_its_place() {
+        let key = MasterKey::generate();
+        let sealed = key.seal("here", b"text");
+        assert_eq!(**key.open("here", &sealed).unwrap(), *b"text");
+        assert!(key.open("there", &sealed).is_err());
+        assert!(key.open("here", &sealed[..5]).is_err());
+        assert!(MasterKey::generate().open("here", &sealed).is_err());
+    }
+
+    #[test]
+    fn the_file_is_private_and_never_replaced() {
+        let dir = tempfile::tempdir().unwrap();
+        let path = dir.path().join("key");
+        let sealed = MasterKey::read_or_create(&path).unwrap().seal("a", b"text");
+        assert!(MasterKey::read_or_create(&path).unwrap().open("a", &sealed).is_ok());
+        assert_eq!(path.metadata().unwrap().permissions().mode() & 0o777, 0o600);
+        fs::write(&path, "something else").unwrap();
+        assert!(MasterKey::read_or_create(&path).is_err());
+        assert_eq!(fs::read(&path).unwrap(), b"something else");
+    }
+}

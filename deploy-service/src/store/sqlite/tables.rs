@@ -1,0 +1,256 @@
+//! The SQL.
+
+use rusqlite::{Connection, Params, Row, params, types::Type};
+use serde::de::DeserializeOwned;
+use tcx_evidence::Reference;
+use tcx_pki::{Digest, Name, Result, Time};
+
+use super::failed;
+use crate::store::{
+    BindRow, Event, GrantFilter, GrantRow, GrantedImage, HostRow, ReferenceRow, Repeated, Settings, Tables,
+    TokenRow,
+};
+
+const HOSTS: &str = "SELECT name, chip, address, revoked FROM hosts";
+
+pub struct Rows<'a>(pub &'a Connection);
+
+impl Rows<'_> {
+    fn run(&self, sql: &str, params: impl Params) -> Result<usize> {
+        self.0.prepare_cached(sql).and_then(|mut statement| statement.execute(params)).map_err(failed)
+    }
+
+    fn all<T>(
+        &self,
+        sql: &str,
+        params: impl Params,
+        read: impl Fn(&Row<'_>) -> rusqlite::Result<T>,
+    ) -> Result<Vec<T>> {
+        self.0
+            .prepare_cached(sql)
+            .and_then(|mut statement| statement.query_map(params, read)?.collect())
+            .map_err(failed)
+    }
+
+    fn one<T>(
+        &self,
+        sql: &str,
+        params: impl Params,
+        read: impl Fn(&Row<'_>) -> rusqlite::Result<T>,
+    ) -> Result<Option<T>> {
+        Ok(self.all(sql, params, read)?.pop())
+    }
+
+    fn exists(&self, sql: &str, params: impl Params) -> Result<bool> {
+        Ok(self.one(sql, params, |_| Ok(()))?.is_some())
+    }
+}
+
+impl Tables for Rows<'_> {
+    fn settings(&self) -> Result<Option<Settings>> {
+        self.one("SELECT address, simulator_root, authority FROM settings", [], |row| {
+            Ok(Settings { address: row.get(0)?, simulator_root: text(row, 1)?, authority: row.get(2)? })
+        })
+    }
+
+    fn put_settings(&self, Settings { address, simulator_root, authority }: &Settings) -> Result<()> {
+        let simulator_root = simulator_root.map(|root| root.to_string());
+        self.run("REPLACE INTO settings VALUES (1, ?, ?, ?)", params![address, simulator_root, authority])
+            .map(drop)
+    }
+
+    fn references(&self) -> Result<Vec<ReferenceRow>> {
+        self.all(
+            "SELECT release, platform, role, measurement FROM reference_values ORDER BY rowid",
+            [],
+            |row| {
+                let reference =
+                    Reference { platform: text(row, 1)?, role: text(row, 2)?, measurement: text(row, 3)? };
+                Ok(ReferenceRow { release: row.get(0)?, reference })
+            },
+        )
+    }
+
+    fn put_reference(&self, ReferenceRow { release, reference }: &ReferenceRow) -> Result<()> {
+        let values = params![
+            release,
+            reference.platform.to_string(),
+            reference.role.to_string(),
+            reference.measurement.to_string()
+        ];
+        self.run("REPLACE INTO reference_values VALUES (?, ?, ?, ?)", values).map(drop)
+    }
+
+    fn remove_references(&self, release: &str) -> Result<usize> {
+        self.run("DELETE FROM reference_values WHERE release = ?", [release])
+    }
+
+    fn put_token(&self, digest: Digest, TokenRow { member, name, expires }: &TokenRow) -> Result<()> {
+        let values = params![digest.to_string(), member.to_string(), name.as_str(), signed(expires.0)];
+        self.run("REPLACE INTO tokens VALUES (?, ?, ?, ?)", values).map(drop)
+    }
+
+    fn take_token(&self, digest: Digest) -> Result<Option<TokenRow>> {
+        self.one(
+            "DELETE FROM tokens WHERE digest = ? RETURNING member, name, expires",
+            [digest.to_string()],
+            |row| Ok(TokenRow { member: text(row, 0)?, name: text(row, 1)?, expires: Time(number(row, 2)?) }),
+        )
+    }
+
+    fn has_owner(&self, name: &Name) -> Result<bool> {
+        self.exists("SELECT 1 FROM owners WHERE name = ?", [name.as_str()])
+    }
+
+    fn put_owner(&self, name: &Name, key: Digest) -> Result<()> {
+        self.run(
+            "INSERT INTO owners VALUES (?1, ?2) ON CONFLICT (name) DO UPDATE SET key = ?2",
+            [name.to_string(), key.to_string()],
+        )
+        .map(drop)
+    }
+
+    fn hosts(&self) -> Result<Vec<HostRow>> {
+        self.all(&format!("{HOSTS} ORDER BY name"), [], host)
+    }
+
+    fn host(&self, name: &Name) -> Result<Option<HostRow>> {
+        self.one(&format!("{HOSTS} WHERE name = ?"), [name.as_str()], host)
+    }
+
+    fn host_with_chip(&self, chip: &[u8; 64]) -> Result<Option<HostRow>> {
+        self.one(&format!("{HOSTS} WHERE chip = ?"), [chip], host)
+    }
+
+    fn put_host(&self, HostRow { name, chip, address, revoked }: &HostRow) -> Result<()> {
+        let sql = "INSERT INTO hosts VALUES (?1, ?2, ?3, ?4) ON CONFLICT (name) DO UPDATE SET chip = ?2, address = ?3, revoked = ?4";
+        self.run(sql, params![name.as_str(), chip, address, revoked]).map(drop)
+    }
+
+    fn put_root_vm(&self, key: Digest, host: &Name, expires: Time, now: Time) -> Result<()> {
+        self.run("DELETE FROM root_vms WHERE expires < ?", [signed(now.0)])?;
+        self.run(
+            "REPLACE INTO root_vms VALUES (?, ?, ?)",
+            params![key.to_string(), host.as_str(), signed(expires.0)],
+        )
+        .map(drop)
+    }
+
+    fn root_vms(&self, now: Time) -> Result<Vec<Digest>> {
+        let sql = "SELECT key FROM root_vms JOIN hosts ON name = host WHERE expires >= ? AND NOT revoked ORDER BY key";
+        self.all(sql, [signed(now.0)], |row| text(row, 0))
+    }
+
+    fn grants(&self, filter: GrantFilter<'_>, limit: u32) -> Result<Vec<GrantRow>> {
+        // Each condition is written only when it is set, so that its index is used.
+        let sql = format!(
+            "SELECT id, owner, envelope, revoked, changed, (SELECT count(*) FROM binds WHERE grant_id = id AND mode = 'granted')
+             FROM grants WHERE id >= ?1 AND id < ?1 || 'g' AND id > ?2 AND {} AND {} ORDER BY id LIMIT ?5",
+            if filter.owner.is_some() { "owner = ?3" } else { "?3 IS NULL" },
+            if filter.image.is_some() { "id IN (SELECT grant_id FROM granted_images WHERE image = ?4)" } else { "?4 IS NULL" },
+        );
+        let values = params![
+            filter.id_prefix,
+            filter.id_after,
+            filter.owner.map(Name::as_str),
+            filter.image.map(|id| id.to_string()),
+            limit
+        ];
+        let mut grants = self.all(&sql, values, |row| {
+            Ok(GrantRow {
+                id: text(row, 0)?,
+                owner: text(row, 1)?,
+                envelope: row.get(2)?,
+                images: Vec::new(),
+                revoked: row.get(3)?,
+                changed: Time(number(row, 4)?),
+                binds: number(row, 5)?,
+            })
+        })?;
+        for grant in &mut grants {
+            let sql = "SELECT image, reference, key FROM granted_images WHERE grant_id = ? ORDER BY image";
+            grant.images = self.all(sql, [grant.id.to_string()], |row| {
+                Ok(GrantedImage { id: text(row, 0)?, reference: row.get(1)?, key: row.get(2)? })
+            })?;
+        }
+        Ok(grants)
+    }
+
+    fn put_grant(&self, grant: &GrantRow) -> Result<()> {
+        let id = grant.id.to_string();
+        let sql = "INSERT INTO grants VALUES (?1, ?2, ?3, ?4, ?5) ON CONFLICT (id) DO UPDATE SET envelope = ?3, revoked = ?4, changed = ?5";
+        self.run(
+            sql,
+            params![id, grant.owner.as_str(), grant.envelope, grant.revoked, signed(grant.changed.0)],
+        )?;
+        grant.images.iter().try_for_each(|image| {
+            self.run(
+                "REPLACE INTO granted_images VALUES (?, ?, ?, ?)",
+                params![id, image.id.to_string(), image.reference, image.key],
+            )
+            .map(drop)
+        })
+    }
+
+    fn earlier_bind(&self, nonce: &[u8; 32], key: Digest, launch: &[u8; 32]) -> Result<Option<Repeated>> {
+        Ok(if self.exists("SELECT 1 FROM binds WHERE nonce = ?", [nonce])? {
+            Some(Repeated::Nonce)
+        } else if self.exists("SELECT 1 FROM binds WHERE key = ?", [key.to_string()])? {
+            Some(Repeated::Key)
+        } else {
+            self.exists("SELECT 1 FROM binds WHERE launch = ?", [launch])?.then_some(Repeated::Launch)
+        })
+    }
+
+    fn put_bind(&self, BindRow { key, launch, nonce, grant, mode, receipt }: &BindRow) -> Result<()> {
+        let values = params![key.to_string(), launch, nonce, grant.to_string(), mode.to_string(), receipt];
+        self.run("INSERT INTO binds VALUES (?, ?, ?, ?, ?, ?)", values).map(drop)
+    }
+
+    fn append(&self, Event { time, kind, actor, detail }: &Event) -> Result<()> {
+        self.run(
+            "INSERT INTO audit (time, kind, actor, detail) VALUES (?, ?, ?, ?)",
+            params![signed(time.0), kind, actor, detail],
+        )
+        .map(drop)
+    }
+
+    fn events(&self, after: u64, limit: u32) -> Result<Vec<(u64, Event)>> {
+        let sql =
+            "SELECT number, time, kind, actor, detail FROM audit WHERE number > ? ORDER BY number LIMIT ?";
+        self.all(sql, params![signed(after), limit], |row| {
+            Ok((
+                number(row, 0)?,
+                Event {
+                    time: Time(number(row, 1)?),
+                    kind: row.get(2)?,
+                    actor: row.get(3)?,
+                    detail: row.get(4)?,
+                },
+            ))
+        })
+    }
+
+    fn last_event(&self) -> Result<u64> {
+        Ok(self.one("SELECT coalesce(max(number), 0) FROM audit", [], |row| number(row, 0))?.unwrap_or(0))
+    }
+}
+
+fn host(row: &Row<'_>) -> rusqlite::Result<HostRow> {
+    Ok(HostRow { name: text(row, 0)?, chip: row.get(1)?, address: row.get(2)?, revoked: row.get(3)? })
+}
+
+/// A column that holds a value as it is written in tcx's JSON.
+fn text<T: DeserializeOwned>(row: &Row<'_>, column: usize) -> rusqlite::Result<T> {
+    serde_json::from_value(row.get::<_, Option<String>>(column)?.into())
+        .map_err(|e| rusqlite::Error::FromSqlConversionFailure(column, Type::Text, e.into()))
+}
+
+fn number(row: &Row<'_>, column: usize) -> rusqlite::Result<u64> {
+    let value: i64 = row.get(column)?;
+    value.try_into().map_err(|_| rusqlite::Error::IntegralValueOutOfRange(column, value))
+}
+
+fn signed(value: u64) -> i64 {
+    value.try_into().unwrap_or(i64::MAX)
+}
