@@ -1,2 +1,97 @@
-//! The tcx command.
-fn main() {}
+//! The `tcx` command: what a tenant types.
+#![forbid(unsafe_code)]
+
+mod attest;
+mod grant;
+mod hosts;
+mod image;
+mod logs;
+mod ps;
+mod table;
+
+use std::{env, io, path::PathBuf, process::ExitCode};
+
+use anyhow::{Context, Result};
+use clap::{Parser, Subcommand};
+use tcx_client::Identity;
+
+/// Confidential containers: seal an image, grant it, and attest what runs
+#[derive(Parser)]
+#[command(name = "tcx", version)]
+struct Arguments {
+    /// The directory of your identity [default: ~/.config/tcx]
+    #[arg(long, global = true, value_name = "DIR", env = "TCX_HOME")]
+    home: Option<PathBuf>,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Join a domain as an owner
+    #[command(alias = "enroll")]
+    Enrol {
+        /// From `tcx-deploy token owner NAME`; with -, it is read from standard input
+        token: String,
+    },
+    /// Seal images
+    #[command(subcommand)]
+    Image(image::Command),
+    /// Let hosts run a sealed image, and print the grant's id
+    Grant(Box<grant::Command>),
+    /// List running VMs, on their hosts' word
+    Ps(ps::Command),
+    /// Verify a running container, with fresh evidence from its VM
+    Attest(attest::Command),
+    /// Open a container's sealed output: docker logs CONTAINER | tcx logs -
+    Logs(logs::Command),
+}
+
+#[tokio::main]
+async fn main() -> ExitCode {
+    run(Arguments::parse()).await.unwrap_or_else(|error| {
+        // Whoever was reading has had enough.
+        if error.downcast_ref::<io::Error>().is_none_or(|e| e.kind() != io::ErrorKind::BrokenPipe) {
+            eprintln!("tcx: {error:#}");
+        }
+        ExitCode::FAILURE
+    })
+}
+
+async fn run(Arguments { home, command }: Arguments) -> Result<ExitCode> {
+    let home = home.map_or_else(default_home, Ok)?;
+    let identity = || Identity::load(&home);
+    match command {
+        Command::Enrol { token } => {
+            let token = if token == "-" { io::read_to_string(io::stdin())? } else { token };
+            let Identity { name, credential, .. } = Identity::enrol(&token.parse()?, &home).await?;
+            eprintln!("You are owner {name} in domain {}.", credential.domain.id().short());
+            eprintln!(
+                "Back up {}: nothing else can grant the images that you seal, or open their logs.",
+                home.display()
+            );
+        }
+        Command::Image(command) => image::run(command, &identity()?).await?,
+        Command::Grant(command) => grant::run(*command, &identity()?).await?,
+        Command::Ps(command) => return ps::run(command, identity()).await,
+        Command::Attest(command) => return attest::run(command, &identity()?).await,
+        Command::Logs(command) => return logs::run(&command, &identity()?),
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn default_home() -> Result<PathBuf> {
+    let config = env::var_os("XDG_CONFIG_HOME").filter(|path| !path.is_empty()).map(PathBuf::from);
+    let config = config.or_else(|| env::home_dir().map(|home| home.join(".config")));
+    Ok(config.context("you have no home directory; set TCX_HOME")?.join("tcx"))
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    #[test]
+    fn the_arguments_are_consistent() {
+        super::Arguments::command().debug_assert();
+    }
+}

@@ -1,0 +1,198 @@
+//! From the command line to a grant's terms.
+
+use std::env;
+
+use anyhow::{Context, Result};
+use tcx_client::Identity;
+use tcx_image::Location;
+use tcx_pki::{Digest, Name};
+use tcx_policy::{ContainerGrant, Logs, Terms, capabilities, signals};
+
+use super::Expiry;
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Reader {
+    /// In the clear, in `docker logs`
+    Host,
+    /// Encrypted; open it with `tcx logs`
+    Owner,
+}
+
+const CONTAINER: &str = "The container";
+const HOST: &str = "What the host may do";
+const LIMITS: &str = "Limits";
+
+#[derive(clap::Args)]
+pub struct Request {
+    /// A sealed image of yours, named as in `tcx image seal`
+    #[arg(required = true)]
+    image: Option<Location>,
+    /// In place of the image's command
+    #[arg(last = true)]
+    args: Vec<String>,
+
+    /// Set a variable; NAME alone takes its value from this environment
+    #[arg(short, long, value_name = "NAME[=VALUE]", help_heading = CONTAINER)]
+    env: Vec<String>,
+    /// In place of the image's user
+    #[arg(short, long, value_name = "USER[:GROUP]", help_heading = CONTAINER)]
+    user: Option<String>,
+    /// A further group
+    #[arg(long, value_name = "GID", help_heading = CONTAINER)]
+    group_add: Vec<u32>,
+    /// In place of the image's working directory
+    #[arg(short, long, value_name = "PATH", help_heading = CONTAINER)]
+    workdir: Option<String>,
+    /// Make the root read-only
+    #[arg(long, help_heading = CONTAINER)]
+    read_only: bool,
+    /// A directory that stays writable, and private to the VM
+    #[arg(short, long, value_name = "PATH", help_heading = CONTAINER)]
+    volume: Vec<String>,
+    /// Add to Docker's default capabilities
+    #[arg(long, value_name = "NAME", help_heading = CONTAINER)]
+    cap_add: Vec<String>,
+    /// Take from them, before any are added
+    #[arg(long, value_name = "NAME", help_heading = CONTAINER)]
+    cap_drop: Vec<String>,
+    /// Disable setuid programs and file capabilities
+    #[arg(long, help_heading = CONTAINER)]
+    no_new_privileges: bool,
+
+    /// Who may read the output
+    #[arg(long, value_name = "WHO", default_value = "owner", help_heading = HOST)]
+    logs: Reader,
+    /// Write to standard input, with `docker run -i`
+    #[arg(short = 'i', long, help_heading = HOST)]
+    stdin: bool,
+    /// Ask for a terminal, with `docker run -t`
+    #[arg(short, long, help_heading = HOST)]
+    tty: bool,
+    /// Send this signal, besides the stop signal and SIGKILL
+    #[arg(long, value_parser = signals::parse, help_heading = HOST)]
+    signal: Vec<u32>,
+    /// Choose this variable's value
+    #[arg(long, value_name = "NAME", help_heading = HOST)]
+    host_env: Vec<String>,
+
+    /// A duration such as 30d, a time such as 2030-01-31T12:00:00Z, or never
+    #[arg(long, value_name = "WHEN", default_value = "never", help_heading = LIMITS)]
+    pub expires: Expiry,
+    /// Only on these hosts [default: any]
+    #[arg(long, value_name = "NAME", help_heading = LIMITS)]
+    host: Vec<Name>,
+    /// At most this many starts
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..), help_heading = LIMITS)]
+    max_binds: Option<u64>,
+}
+
+impl Request {
+    pub fn location(&self) -> Result<&Location> {
+        self.image.as_ref().context("name the sealed image to grant")
+    }
+
+    pub fn terms(&self, identity: &Identity, image: Digest) -> Result<Terms> {
+        Ok(Terms {
+            domain: identity.credential.domain.id(),
+            owner: identity.name.clone(),
+            containers: vec![self.container(image)?],
+            logs: match self.logs {
+                Reader::Host => Logs::Host,
+                Reader::Owner => Logs::Owner(identity.log_key().public()),
+            },
+            hosts: (!self.host.is_empty()).then(|| self.host.iter().cloned().collect()),
+            max_binds: self.max_binds,
+        })
+    }
+
+    fn container(&self, image: Digest) -> Result<ContainerGrant> {
+        let mut granted = capabilities::default_set();
+        // As in Docker, `--cap-add ALL --cap-drop X` leaves out X.
+        let (all, named): (Vec<_>, Vec<_>) =
+            self.cap_add.iter().partition(|name| name.eq_ignore_ascii_case("all"));
+        for (names, add) in [(all, true), (self.cap_drop.iter().collect(), false), (named, true)] {
+            for name in names {
+                let set = capabilities::parse(name)?;
+                granted = if add { &granted | &set } else { &granted - &set };
+            }
+        }
+        Ok(ContainerGrant {
+            capabilities: granted,
+            args: self.args.clone(),
+            env: self.env.iter().map(|variable| with_value(variable)).collect::<Result<_>>()?,
+            host_env: self.host_env.iter().cloned().collect(),
+            user: self.user.clone(),
+            groups: self.group_add.clone(),
+            working_dir: self.workdir.clone(),
+            volumes: self.volume.iter().map(|path| private_volume(path)).collect::<Result<_>>()?,
+            read_only: self.read_only,
+            no_new_privileges: self.no_new_privileges,
+            stdin: self.stdin,
+            terminal: self.tty,
+            signals: self.signal.iter().copied().collect(),
+            ..ContainerGrant::new(image)
+        })
+    }
+}
+
+fn with_value(variable: &str) -> Result<String> {
+    if variable.contains('=') {
+        return Ok(variable.into());
+    }
+    let value = env::var(variable).ok().with_context(|| {
+        format!("--env {variable} has no value; write {variable}=VALUE, or export {variable}")
+    })?;
+    Ok(format!("{variable}={value}"))
+}
+
+fn private_volume(path: &str) -> Result<String> {
+    anyhow::ensure!(
+        !path.contains(':'),
+        "--volume {path}: a grant cannot name the host's files; give only the path in the container"
+    );
+    Ok(path.into())
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::Parser;
+
+    use super::*;
+
+    fn container(line: &str) -> Result<ContainerGrant> {
+        #[derive(Parser)]
+        struct Line {
+            #[command(flatten)]
+            request: Request,
+        }
+        Line::try_parse_from(format!("grant app {line}").split_whitespace())?
+            .request
+            .container(Digest([0; 32]))
+    }
+
+    #[test]
+    fn by_default_the_host_gets_nothing() {
+        assert_eq!(container("").unwrap(), ContainerGrant::new(Digest([0; 32])));
+    }
+
+    #[test]
+    fn capabilities_combine_as_in_docker() {
+        let has = |line, name: &str| container(line).unwrap().capabilities.contains(name);
+        assert_eq!(
+            container("--cap-add chown --cap-drop ALL").unwrap().capabilities,
+            ["CAP_CHOWN".to_owned()].into()
+        );
+        assert!(has("--cap-add all --cap-drop kill", "CAP_SYS_ADMIN"));
+        assert!(!has("--cap-add all --cap-drop kill", "CAP_KILL"));
+    }
+
+    #[test]
+    fn mistakes_are_refused() {
+        for line in
+            ["--cap-add fly", "--signal 0", "--env TCX_SURELY_UNSET", "-v /a:/b", "--max-binds 0", "sh"]
+        {
+            assert!(container(line).is_err(), "{line}");
+        }
+        assert_eq!(container("-- sh --env").unwrap().args, ["sh", "--env"]);
+    }
+}
