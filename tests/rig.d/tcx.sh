@@ -1,0 +1,51 @@
+# shellcheck shell=bash
+# The rig's domain, its host and its tenant.
+
+start_tcx() {
+    export TCX_DEPLOY_STATE=$TCX_RIG_STATE/deploy TCX_HOST_STATE=$TCX_RIG_STATE/host
+    # A copy, which tests may change.
+    cp -rL "$TCX_GUESTS" "$TCX_RIG_STATE/guests"
+    chmod -R u+w,a+rX "$TCX_RIG_STATE/guests"
+    export TCX_GUESTS=$TCX_RIG_STATE/guests
+    install -m 755 "$TCX_CHECKOUT/tests/rig.d/qemu" /usr/local/bin/rig-qemu
+
+    start_domain deploy 7443
+    enrol_host host 7444
+    start_host host
+    install -D -m 644 "$TCX_HOST_STATE.toml" /etc/tcx/host.toml
+    ln -s "$TCX_HOST_STATE/run" /run/tcx
+
+    export TCX_HOME=$HOME/.config/tcx
+    tcx enrol "$(tcx-deploy token owner tenant)" 2>/dev/null
+}
+
+# start_domain NAME PORT: creates the domain of $TCX_DEPLOY_STATE, and serves it.
+start_domain() {
+    tcx-deploy init --address "127.0.0.1:$2" --allow-sim &>/dev/null
+    tcx-deploy reference add --platform sim "$TCX_GUESTS" >/dev/null
+    start_daemon "$1" tcx-deploy serve --listen "127.0.0.1:$2"
+    await_daemon "$1" grep -q "serving domain" "$TCX_RIG_STATE/log/$1.log"
+}
+
+# enrol_host NAME PORT: its configuration is $TCX_RIG_STATE/NAME.toml.
+enrol_host() {
+    local state=$TCX_RIG_STATE/$1 debug=false
+    [[ ${TCX_DEBUG_GUEST:-} != 1 ]] || debug=true
+    cat >"$state.toml" <<END
+platform = "sim"
+state_dir = "$state"
+run_dir = "$state/run"
+guests = "$TCX_GUESTS"
+qemu = "rig-qemu"
+listen = "127.0.0.1:$2"
+address = "127.0.0.1:$2"
+debug = $debug
+END
+    tcx-host --config "$state.toml" enrol "$(tcx-deploy token host "$1")" >/dev/null
+}
+
+# start_host NAME: its Root VM boots in the background.
+start_host() {
+    start_daemon "$1" env -i "PATH=$PATH" tcx-host --config "$TCX_RIG_STATE/$1.toml" serve
+    await_daemon "$1" test -S "$TCX_RIG_STATE/$1/run/host.sock"
+}
