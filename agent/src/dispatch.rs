@@ -1,10 +1,10 @@
 //! The one way into the agent. Each call is parsed, put to the policy, and only then handled:
 //! every handler takes the [`Allowed`] that the policy alone can make.
 
-use std::pin::Pin;
+use std::{pin::Pin, sync::atomic::Ordering::Relaxed};
 
 use futures_util::{Stream, StreamExt};
-use tcx_pki::{Envelope, Result, Role, encoding::from_json, refusal};
+use tcx_pki::{Envelope, Result, Role, encoding::from_json, refusal, require};
 use tcx_policy::{Action, Allowed, Caller, ContainerRequest, Policy, decide};
 use tcx_proto::{
     Reply,
@@ -20,6 +20,10 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Status, Streaming};
 
 use crate::Agent;
+
+/// Each answer tells the host whether it has guessed a granted argument or variable. This makes
+/// more guesses cost binds, which are audited and can be capped.
+const MAX_REFUSED_CREATES: u32 = 8;
 
 #[tonic::async_trait]
 impl agent_server::Agent for Agent {
@@ -68,7 +72,7 @@ impl agent_server::Agent for Agent {
 
 impl Agent {
     async fn dispatch(&self, session: Option<Session>, call: Option<Call>) -> Result<Option<Answer>> {
-        let crate::Inner { guest, bind, sandbox } = &*self.0;
+        let crate::Inner { guest, bind, sandbox, .. } = &*self.0;
         let allow = |action: Action<'_>| self.allow(session.as_ref(), action);
         match call.ok_or_else(|| refusal!(NotGranted, "the agent does not know this call, and refuses it"))? {
             Call::Bind(selector) => {
@@ -93,12 +97,10 @@ impl Agent {
             Call::Create(create) => {
                 let request: ContainerRequest = from_json(&create.request, "the container's request")?;
                 let image = Envelope::parse(&create.manifest)?.digest();
-                let allowed = allow(Action::Create {
-                    container: &create.granted_as,
-                    image,
-                    request: &request,
-                    brings_key: create.key.is_some(),
-                })?;
+                let refusals = &self.0.refused_creates;
+require!(refusals.load(Relaxed) < MAX_REFUSED_CREATES, NotGranted, "this VM has refused too many requests; start another");
+let action = Action::Create { container: &create.granted_as, image, request: &request, brings_key: create.key.is_some() };
+let allowed = allow(action).inspect_err(|_| { refusals.fetch_add(1, Relaxed); })?;
                 sandbox.create(allowed, guest, required(bind.get(), "binding")?, create, &request).await?;
             }
             Call::Start(id) => sandbox.start(allow(Action::Start)?, &id).await?,

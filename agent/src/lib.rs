@@ -17,7 +17,7 @@ mod output;
 mod sandbox;
 mod trust;
 
-use std::sync::Arc;
+use std::sync::{Arc, atomic::AtomicU32};
 
 use tcx_guest::{Guest, pid1::or_stop, renewal_pause, vsock};
 use tcx_proto::{agent::agent_server::AgentServer, exit::Stop, ports};
@@ -50,11 +50,12 @@ struct Inner {
     guest: Guest,
     bind: bind::Once,
     sandbox: sandbox::Sandbox,
+    refused_creates: AtomicU32,
 }
 
 impl Agent {
     pub fn new(guest: Guest, machine: Box<dyn Machine>) -> Self {
-        Self(Arc::new(Inner { guest, bind: bind::Once::default(), sandbox: sandbox::Sandbox::new(machine) }))
+        Self(Arc::new(Inner { guest, bind: bind::Once::default(), sandbox: sandbox::Sandbox::new(machine), refused_creates: AtomicU32::new(0) }))
     }
 
     /// Serves one connection in the clear. Whoever is on it is the host.

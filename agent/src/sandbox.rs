@@ -1,13 +1,13 @@
 //! The VM's containers, and the order of the calls that change them.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     sync::{Arc, Mutex, MutexGuard, PoisonError},
 };
 
 use tcx_guest::Guest;
 use tcx_layer::Manifest;
-use tcx_pki::{Digest, Envelope, Result, Secret, records::Writer, refusal, require};
+use tcx_pki::{Digest, Envelope, Name, Result, Secret, records::Writer, refusal, require};
 use tcx_policy::{Allowed, ContainerRequest, Logs, Plan};
 use tcx_proto::{
     Message,
@@ -34,6 +34,8 @@ pub(crate) struct Sandbox {
 struct Setup {
     writable: Option<(AttachWritable, Result<()>)>,
     configured: Option<(Configure, Result<()>)>,
+    /// By their names in the grant. A second run would escape its expiry, revocation and cap.
+    created: BTreeSet<Name>,
 }
 
 impl Sandbox {
@@ -77,21 +79,14 @@ impl Sandbox {
         let policy = &binding.bound.policy;
         let granted = policy.container(&create.granted_as)?;
 
-        let setup = self.setup.lock().await;
+        let mut setup = self.setup.lock().await;
         done(&setup.writable, "a writable disk")?;
         let made_by = Digest::of(&create.encode_to_vec());
         if let Some(earlier) = self.containers().get(&create.container) {
             require!(earlier.made_by == made_by, OutOfOrder, "another container has this id");
             return Ok(());
         }
-        let is_running = self.containers().values().any(|other| other.granted_as == granted.name.as_str());
-        require!(
-            !is_running,
-            NotGranted,
-            "grant {} allows one container {}, and it exists",
-            policy.id().short(),
-            granted.name
-        );
+        require!(!setup.created.contains(&granted.name), NotGranted, "grant {} lets container {} run once in each VM; start another VM", policy.id().short(), granted.name);
 
         // The policy has compared this manifest's digest with the grant.
         let manifest: Manifest = Envelope::parse(&create.manifest)?.unverified()?;
@@ -115,6 +110,7 @@ impl Sandbox {
         };
         let image = Image { layers: &manifest.layers, keys: &contents.layer_keys, luns: &create.layer_luns };
         let (process, pipes) = self.machine.create(image, &plan, brought.is_some()).await?;
+        setup.created.insert(granted.name.clone());
         let container = Container {
             granted_as: granted.name.to_string(),
             image: granted.image,

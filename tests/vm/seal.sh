@@ -138,7 +138,7 @@ full_two_gigabytes_take_little_memory_and_leave_no_plaintext() {
     TCX_MKFS_EROFS=$PWD/mkfs /usr/bin/time --output tcx.kib --format %M \
         tcx image seal docker-daemon:big "$REGISTRY/big" >/dev/null
     peak=$(($(<tcx.kib) + $(sort -n mkfs.kib | tail -n 1)))
-    echo "sealing 2 GiB took at most $((peak / 1024)) MiB"
+    echo "measured: sealing 2 GiB took at most $((peak / 1024)) MiB"
     ((peak * 1024 < 200000000)) || fail "sealing took $peak KiB"
     assert_eq "" "$(ls -A scratch)"
     assert_eq "" "$(grep -rlF "$text" . "$TCX_RIG_STATE/registry")"

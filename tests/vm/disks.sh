@@ -1,0 +1,95 @@
+# shellcheck shell=bash
+# shellcheck disable=SC2016 # The container's shell expands what is in single quotes.
+# A host that changes a disk causes an error, and never wrong bytes.
+
+# layer_file IMAGE INDEX: Docker's copy of a sealed layer's disk.
+layer_file() {
+    local digest
+    digest=$(sealed_tool layer "$(manifest_file "$1")" "$2")
+    echo "$TCX_RIG_STATE"/docker/overlay2/*/diff/.tcx/layers/"$digest"
+}
+
+manifest_file() { echo "$(docker inspect --format '{{.GraphDriver.Data.UpperDir}}' "$1")/.tcx/manifest"; }
+
+sealed_tool() { python3 -B "$VM_TESTS/fixtures/sealed.py" "$@"; }
+
+test_a_changed_layer_gives_an_io_error() {
+    local image=$REGISTRY/tampered name layer errors length sum index=0
+    # A layer for each change, and one that is left alone. Block 100 of each is the file's.
+    for name in flipped swapped forged whole; do
+        head -c 1M /dev/urandom >"$name"
+    done
+    sealed tampered 'COPY flipped /' 'COPY swapped /' 'COPY forged /' 'COPY whole /'
+    tcx grant "$image" --logs host -- sh -c \
+        'for name in flipped swapped forged whole; do
+            dd if=/$name of=/read bs=4096 2>/error
+            echo "$name $(grep -c "Input/output error" /error) $(wc -c </read) $(sha256sum </read)"
+        done'
+
+    flip_bit "$(layer_file "$image" 1)" $((100 * 4096 + 7))
+    layer=$(layer_file "$image" 2)
+    cp "$layer" original
+    dd if=original of="$layer" bs=4096 skip=100 seek=101 count=1 conv=notrunc
+    dd if=original of="$layer" bs=4096 skip=101 seek=100 count=1 conv=notrunc
+    sealed_tool forge "$(manifest_file "$image")" 3 "$TCX_HOME/identity.json" "$(layer_file "$image" 3)" 100
+
+    run "$image" >found
+    while read -r name errors length sum; do
+        index=$((index + 1))
+        assert_eq "$(head -c "$length" "$name" | sha256sum)" "$sum"
+        if [[ $name == whole ]]; then
+            assert_eq "0 1048576" "$errors $length"
+        else
+            assert_eq "$name 1" "$name $errors"
+            ((length <= 100 * 4096)) || fail "$length bytes of $name were read"
+        fi
+    done <found
+    assert_eq 4 "$index"
+}
+
+test_reordered_or_missing_layers_are_refused() {
+    local image=$REGISTRY/ordered lower upper
+    echo "lower $RANDOM$RANDOM" >lower
+    echo "upper $RANDOM$RANDOM" >upper
+    sealed ordered 'COPY lower /file' 'COPY upper /file'
+    tcx grant "$image" --logs host -- cat /file
+    lower=$(layer_file "$image" 1) upper=$(layer_file "$image" 2)
+
+    mv "$lower" held
+    refused_without_keys "layer 2 of 3" "$image"
+    mv "$upper" "$lower"
+    mv held "$upper"
+    refused "the layers were reordered" run "$image"
+}
+
+test_an_old_block_of_the_writable_disk_gives_an_io_error() {
+    local disk
+    mkfifo orders
+    exec 3<>orders
+    docker run -i --name c --runtime tcx --annotation io.tcx.disk-mib=64 busybox sh <orders &>found &
+    order() {
+        echo "$2; echo; echo $1 done" >&3
+        eventually grep -q "$1 done" found
+    }
+    local read='dd if=/file bs=4096 count=1 iflag=direct | head -c 3'
+    order first "yes old | head -c 4096 >/file; sync"
+    disk=$(echo "$TCX_HOST_STATE"/vms/*/writable.img)
+    cp --sparse=always "$disk" old.img
+    order second "yes new | head -c 4096 | dd of=/file bs=4096 conv=notrunc,fsync; sync; $read"
+    assert_contains "$(<found)" new
+
+    dd if=old.img of="$disk" bs=1M conv=notrunc
+    order third "$read"
+    assert_contains "$(sed '1,/second done/d' found)" "Input/output error"
+    assert_lacks "$(<found)" old
+    echo exit >&3
+    wait
+}
+
+test_a_full_writable_disk_gives_enospc() {
+    run --annotation io.tcx.disk-mib=64 busybox sh -c \
+        'dd if=/dev/zero of=/big bs=1M count=100; sync; rm /big; sync; echo again >/small; sync; cat /small' >out 2>err
+    assert_contains "$(<err)" "No space left on device"
+    assert_lacks "$(<err)" "Input/output error"
+    assert_eq again "$(<out)"
+}

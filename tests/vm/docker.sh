@@ -1,0 +1,102 @@
+# shellcheck shell=bash
+# shellcheck disable=SC2016 # The container's shell expands what is in single quotes.
+# Ordinary images under `docker run --runtime tcx`: local mode.
+
+test_streams_status_and_kernel() {
+    exits 7 run busybox sh -c 'echo out; echo err >&2; exit 7' >out 2>err
+    assert_eq out "$(<out)"
+    assert_eq err "$(<err)"
+    assert_contains "$(run busybox uname -r)" -tcx
+    assert_lacks "$(uname -r)" -tcx
+}
+
+test_fifty_megabytes_each_way() {
+    head -c 50000000 /dev/urandom >sent
+    run -i --log-driver none busybox cat <sent >received
+    cmp sent received
+}
+
+test_options_reach_the_container_as_under_runc() {
+    local options=(--env 'A=b c' --user 33:100 --group-add 7 --workdir /new/place --hostname chosen --cap-drop chown
+        --read-only --volume /scratch --add-host other:192.0.2.9 --dns 192.0.2.8)
+    local script='env | sort; id; pwd; hostname; umask; grep -E "^(Cap|NoNew)" /proc/self/status; grep other /etc/hosts
+        grep nameserver /etc/resolv.conf; touch /tmp/file; ls /dev; echo $$ >/dev/stdout; cat /dev/stdin'
+    docker run --rm "${options[@]}" busybox sh -c "$script" &>expected
+    run "${options[@]}" busybox sh -c "$script" &>found
+    assert_contains "$(<expected)" "Read-only file system"
+    # The guest kernel has no kcore, and a container's two streams have no order between them.
+    diff -u <(grep -vx core expected | sort) <(sort found)
+}
+
+test_a_terminal() {
+    assert_eq $'/dev/pts/0\r\nxterm\r' "$(run -t busybox sh -c 'tty; echo $TERM >&2')"
+}
+
+test_a_command_that_cannot_run_has_dockers_status() {
+    exits 127 run busybox absent 2>err
+    assert_contains "$(<err)" absent
+    exits 126 run busybox /etc/passwd
+}
+
+test_signals_stop_and_events() {
+    local began
+    began=$(date +%s)
+    docker run -d --name c --runtime tcx busybox sh -c \
+        'trap "echo got HUP" HUP; trap "exit 3" TERM; echo ready; while :; do sleep 0.1; done'
+    eventually logged c ready
+    assert_eq running "$(docker inspect --format '{{.State.Status}}' c)"
+    assert_lacks "$(<"/proc/$(docker inspect --format '{{.State.Pid}}' c)/comm")" qemu
+    docker kill --signal HUP c
+    eventually logged c "got HUP"
+    docker stop --time 60 c
+    assert_eq 3 "$(docker wait c)"
+    assert_contains "$(docker events --since "$began" --until 0s --filter container=c)" "exitCode=3"
+
+    docker start c
+    docker kill c
+    assert_eq 137 "$(docker wait c)"
+}
+
+test_the_default_bridge() {
+    docker run -d --name peer nginx
+    docker run -d --name web --runtime tcx --publish 127.0.0.1:8080:80 nginx
+    eventually curl --fail --silent --max-time 5 --output page http://127.0.0.1:8080/
+    assert_contains "$(<page)" nginx
+    address() { docker inspect --format '{{.NetworkSettings.IPAddress}}' "$1"; }
+    docker run --rm busybox wget -qO- "http://$(address web)/" | cmp - page
+    run busybox wget -qO- "http://$(address peer)/" | cmp - page
+}
+
+test_annotations_size_the_vm() {
+    local kata=io.katacontainers.config.hypervisor processors kib
+    { read -r processors && read -r _ kib _; } < <(run --annotation "$kata.default_vcpus=2" \
+        --annotation "$kata.default_memory=256" busybox sh -c 'nproc; head -n 1 /proc/meminfo')
+    assert_eq 2 "$processors"
+    ((kib > 180000 && kib <= 262144)) || fail "the guest has $kib KiB"
+}
+
+test_what_cannot_work_is_refused_with_the_reason() {
+    refused "host's network namespace" run --network host busybox true
+    refused "--privileged is not supported" run --privileged busybox true
+    refused "bind mounts" run --volume "$PWD:/here" busybox true
+    refused "io.tcx.nothing is unknown" run --annotation io.tcx.nothing=1 busybox true
+}
+
+test_an_unconfined_root_container_reaches_no_device() {
+    gcc -static -O1 -Wall -Werror -o probe "$VM_TESTS/fixtures/probe.c"
+    docker build --quiet --tag probe --file - . <<<$'FROM busybox\nCOPY probe /'
+    run --security-opt seccomp=unconfined probe /probe >found
+    diff -u - found <<'END'
+root: yes
+null by mknod: open
+inet socket: open
+vsock socket: refused
+vsock socket with high bits: refused
+io_uring: refused
+configfs: refused
+keys: refused
+block devices: 0
+other character devices: 0
+inherited descriptors: 0
+END
+}

@@ -1,0 +1,64 @@
+# shellcheck shell=bash
+# Every case ends with the check that nothing is left. These end badly on purpose.
+
+start_sleeper() { docker run -d --name c --runtime tcx busybox sleep 600; }
+
+nothing_is_left() { [[ -z $(leftovers) ]]; }
+
+test_the_check_sees_a_running_vm() {
+    local id part
+    id=$(start_sleeper)
+    for part in qemu-system vhost-device tcx-sim containerd-shim veth /merged "vms/$id"; do
+        assert_contains "$(leftovers)" "$part"
+    done
+}
+
+test_a_killed_qemu() {
+    local id
+    id=$(start_sleeper)
+    pkill -KILL --full -- "-name tcx-$id"
+    assert_eq 255 "$(docker wait c)"
+    assert_contains "$(docker logs c 2>&1)" "the VM ended"
+    eventually nothing_is_left
+}
+
+test_a_killed_shim() {
+    local id
+    id=$(start_sleeper)
+    pkill -KILL --full -- "-id $id .*serve"
+    assert_eq 137 "$(docker wait c)"
+    eventually nothing_is_left
+}
+
+test_a_shim_that_is_killed_while_its_vm_boots() {
+    local id
+    id=$(docker create --name c --runtime tcx busybox sleep 600)
+    docker start c &
+    eventually pgrep --full -- "-name tcx-$id"
+    pkill -KILL --full -- "-id $id .*serve"
+    exits 1 wait $!
+    eventually nothing_is_left
+}
+
+test_a_container_outlives_its_root_vm() {
+    local before
+    start_sleeper
+    before=$(grep -c "VM root-vm is attested" "$TCX_RIG_STATE/log/host.log")
+    pkill -KILL --full -- "-name tcx-root-vm"
+    has_another() { (($(grep -c "VM root-vm is attested" "$TCX_RIG_STATE/log/host.log") > before)); }
+    eventually has_another
+    tcx attest c --owner host.host
+    assert_eq again "$(run busybox echo again)"
+}
+
+full_four_at_once() {
+    local number starts=()
+    for number in 1 2 3 4; do
+        run busybox echo "$number" >"$number" &
+        starts+=($!)
+    done
+    for number in "${starts[@]}"; do
+        wait "$number"
+    done
+    assert_eq "1 2 3 4" "$(cat 1 2 3 4 | xargs)"
+}

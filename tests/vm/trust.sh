@@ -1,0 +1,91 @@
+# shellcheck shell=bash
+# A guest or a host that is at fault gets no key, and the `docker` user is told why. tests/suite has
+# the cases that need a party to break the protocol.
+
+IMAGE=$REGISTRY/trusted
+
+# The image runs here, when nothing is wrong.
+have_image() {
+    docker inspect "$IMAGE" &>/dev/null && return
+    sealed trusted
+    tcx grant "$IMAGE" --logs host -- echo ran
+    assert_eq ran "$(run "$IMAGE")"
+}
+
+test_another_kernel_or_command_line() {
+    have_image
+    flip_bit "$(own_guest_file agent/kernel)" 1000000
+    refused_without_keys "the firmware refused the kernel:" "$IMAGE"
+    own_guest_file agent/kernel
+    printf ' init=/usr/bin/crun' >>"$(own_guest_file agent/cmdline)"
+    refused_without_keys "the firmware refused the kernel command line" "$IMAGE"
+}
+
+test_another_firmware() {
+    local firmware
+    have_image
+    # A whole guest that boots: firmware that differs in a byte which it never reads.
+    firmware=$(own_guest_file agent/firmware.fd)
+    flip_bit "$firmware" $(($(stat -c %s "$firmware") / 2))
+    refused_without_keys "the VM runs another firmware" "$IMAGE"
+}
+
+test_an_initrd_or_a_shim() {
+    have_image
+    qemu_arguments -initrd /etc/passwd
+    refused_without_keys "the firmware refused an initrd" "$IMAGE"
+    qemu_arguments -shim "$TCX_GUESTS/agent/kernel"
+    refused_without_keys "the firmware refused a shim" "$IMAGE"
+}
+
+test_too_little_memory() {
+    have_image
+    # A menu would wait, and the message would be a time-out's.
+    refused_without_keys "could not start the kernel: the VM has too little memory" \
+        --annotation io.katacontainers.config.hypervisor.default_memory=64 "$IMAGE"
+}
+
+test_a_changed_block_in_the_root() {
+    have_image
+    flip_bit "$(own_guest_file agent/root.img)" 1024
+    refused_without_keys "a block of the guest's root file system was changed" "$IMAGE"
+}
+
+test_a_host_of_another_domain() {
+    have_image
+    export TCX_DEPLOY_STATE=$PWD/deploy
+    start_domain foreign-deploy 7453
+    enrol_host foreign 7454
+    use_host foreign
+    refused_without_keys "this host is in another domain" "$IMAGE"
+}
+
+test_a_root_vm_on_an_unenrolled_host() {
+    have_image
+    enrol_host moved 7455
+    # The identity is now on another chip.
+    rm "$TCX_RIG_STATE/moved/sim-chip.seed"
+    use_host moved
+    refused_without_keys "belongs to no enrolled host" "$IMAGE"
+}
+
+test_a_root_vm_on_a_revoked_host() {
+    have_image
+    enrol_host doomed 7456
+    use_host doomed
+    tcx grant "$IMAGE" --logs host --host doomed -- sleep 600 >grant
+    docker run -d --name c --runtime tcx --annotation "io.tcx.grant=$(<grant)" "$IMAGE"
+    tcx grant revoke "$(<grant)"
+    tcx attest c
+
+    tcx-deploy host revoke doomed
+    refused_without_keys "host doomed was revoked" "$IMAGE"
+    TCX_HOST_SOCKET=$TCX_RIG_STATE/doomed/run/host.sock exits 1 tcx attest c >failed
+    assert_contains "$(<failed)" "[FAIL] Root VM"
+    docker rm --force c
+
+    # So is its next one.
+    pkill -KILL --parent "${daemon_pids[doomed]}" qemu-system
+    eventually grep -q "VM root-vm was refused" "$TCX_RIG_STATE/log/doomed.log"
+    refused_without_keys "Root VM is not attested: host doomed was revoked" "$IMAGE"
+}
