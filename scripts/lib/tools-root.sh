@@ -2,7 +2,7 @@
 # The Debian 13 root in which the guests are built and the rig runs.
 
 tools_root_key() {
-    content_key "$TCX_CHECKOUT"/scripts/tools-root{.packages,-hook}
+    content_key "$TCX_CHECKOUT"/scripts/tools-root{.packages,-hook} ${TCX_VERSIONS:+"$TCX_VERSIONS"}
 }
 
 # Prints the root's path, after building it if need be. Its file /versions lists every package.
