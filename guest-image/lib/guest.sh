@@ -1,24 +1,29 @@
 # shellcheck shell=bash
 # One bootable guest: a root, the command line that pins it, and the firmware that pins that.
 
-# guest ROLE FLAVOUR KERNEL FIRMWARE INIT: prints a directory that holds the guest's four files.
+# Bounce buffers, in the kernel's 2 KiB slots: 32 MiB and 8 MiB. Left to itself, a confidential
+# kernel takes 64 MiB or more, and shares all of it with the host at start-up.
+declare -A BOUNCE_SLOTS=([agent]=16384 [root-vm]=4096)
+
+# guest ROLE PLATFORM FLAVOUR KERNEL FIRMWARE INIT: prints a directory with the guest's four files.
 guest() {
-    local role=$1 flavour=$2 kernel=$3 firmware=$4 init=$5 files key
+    local role=$1 platform=$2 flavour=$3 kernel=$4 firmware=$5 init=$6 files options key
     files=$(root_files "$role")
+    options=$(kernel_options "$role" "$platform" "$flavour")
     key=$({
-        echo "${files##*/} ${kernel##*/} ${firmware##*/}"
+        echo "${files##*/} ${kernel##*/} ${firmware##*/} $options"
         content_key "$TCX_CHECKOUT"/{guest-image/lib/guest.sh,ovmf-patches/pin}
         b2sum <"$init"
     } | text_key)
-    cached "guest-$role" "$key" "the $role guest" build_guest "$flavour" "$kernel" "$firmware" \
+    cached "guest-$role" "$key" "the $role guest" build_guest "$options" "$kernel" "$firmware" \
         "$files" "$init"
 }
 
 build_guest() {
-    local out=$1 flavour=$2 kernel=$3 firmware=$4 files=$5 init=$6 table
+    local out=$1 options=$2 kernel=$3 firmware=$4 files=$5 init=$6 table
     require_static "$init"
     table=$(root_disk "$files" "$init" "$out/root.img")
-    command_line "$flavour" "$table" >"$out/cmdline"
+    printf 'dm-mod.create="root,,,ro,%s" %s' "$table" "$options" >"$out/cmdline"
     ln "$kernel/kernel" "$out/kernel"
     "$TCX_CHECKOUT/ovmf-patches/pin" "$firmware" "$out/kernel" "$out/cmdline" "$out/firmware.fd"
 }
@@ -31,16 +36,18 @@ require_static() {
         die "$1 is linked dynamically: build it with -C target-feature=+crt-static"
 }
 
-# command_line FLAVOUR TABLE
-command_line() {
+# kernel_options ROLE PLATFORM FLAVOUR
+kernel_options() {
+    local bounce=swiotlb=${BOUNCE_SLOTS[$1]}
+    # Hardware bounces all DMA of its own accord.
+    [[ $2 != sim ]] || bounce+=,force
     local words=(
-        "dm-mod.create=\"root,,,ro,$2\"" dm-mod.waitfor=/dev/vda
-        root=/dev/dm-0 rootfstype=erofs ro init=/init
+        dm-mod.waitfor=/dev/vda root=/dev/dm-0 rootfstype=erofs ro init=/init "$bounce"
         # On a busy host, the timer can miss the deadline of the kernel's self-test.
         no_timer_check
     )
-    if [[ $1 == debug ]]; then
+    if [[ $3 == debug ]]; then
         words+=(console=ttyS0 loglevel=5)
     fi
-    printf %s "${words[*]}"
+    echo "${words[*]}"
 }

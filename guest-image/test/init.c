@@ -4,7 +4,9 @@
  *   tcx:NN     restart with that very command
  *   panic      exit, which PID 1 may not
  *   devices:N  expect N processors, and get an answer from every device
- *   tables     expect the host's SSDT, PSDT and OSDT to have arrived
+ *   tables     expect the host's DSDT, SSDT, PSDT and OSDT to have arrived
+ *   bounce     expect the disk's DMA to go through bounce buffers
+ *   variables  expect the kernel's EFI stub to have found no Secure Boot variable
  */
 #define _GNU_SOURCE
 #include <arpa/inet.h>
@@ -18,6 +20,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/ioctl.h>
+#include <sys/klog.h>
 #include <sys/mount.h>
 #include <sys/socket.h>
 #include <sys/syscall.h>
@@ -25,7 +28,17 @@
 
 #include <linux/vm_sockets.h>
 
-enum { PASSED = 0x30, NO_ORDER = 0x41, BAD_CPUS, BAD_VSOCK, BAD_SCSI, BAD_NET, NO_TABLES };
+enum {
+	PASSED = 0x30,
+	NO_ORDER = 0x41,
+	BAD_CPUS = 0x42,
+	BAD_VSOCK = 0x43,
+	BAD_SCSI = 0x44,
+	BAD_NET = 0x45,
+	NO_TABLES = 0x46,
+	NOT_BOUNCED = 0x47,
+	SAW_VARIABLES = 0x48,
+};
 
 static void restart(const char *command)
 {
@@ -52,6 +65,23 @@ static bool reads(int fd, const char *expected)
 	char found[16] = "";
 
 	return read(fd, found, strlen(expected)) > 0 && !strcmp(found, expected);
+}
+
+static bool logged(const char *text)
+{
+	enum { READ_ALL = 3 };
+	static char log[1 << 18];
+
+	return klogctl(READ_ALL, log, sizeof(log) - 1) > 0 && strstr(log, text);
+}
+
+/*
+ * The DMA layer limits a device's segments to the largest bounce buffer, 256 KiB, only if it
+ * bounces that device's transfers. This program was itself read from that device.
+ */
+static bool disk_is_bounced(void)
+{
+	return reads(open("/sys/block/vda/queue/max_segment_size", O_RDONLY), "262144\n");
 }
 
 /* The host answers only once it has plugged in the disk. */
@@ -122,10 +152,15 @@ int main(void)
 		stop(PASSED);
 	}
 	if (!strcmp(order, "tables")) {
-		require(!access("/sys/firmware/acpi/tables/SSDT", F_OK) &&
+		require(logged("Override [DSDT-PLANTED") &&
+			!access("/sys/firmware/acpi/tables/SSDT", F_OK) &&
 			!access("/sys/firmware/acpi/tables/PSDT", F_OK) &&
 			!access("/sys/firmware/acpi/tables/OSDT", F_OK), NO_TABLES);
 		stop(PASSED);
 	}
+	if (!strcmp(order, "bounce"))
+		stop(disk_is_bounced() ? PASSED : NOT_BOUNCED);
+	if (!strcmp(order, "variables"))
+		stop(logged("Secure boot disabled") ? PASSED : SAW_VARIABLES);
 	restart(order);
 }
