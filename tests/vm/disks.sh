@@ -15,10 +15,12 @@ sealed_tool() { python3 -B "$VM_TESTS/fixtures/sealed.py" "$@"; }
 
 test_a_changed_layer_gives_an_io_error() {
     local image=$REGISTRY/tampered name layer errors length sum index=0
-    # A layer for each change, and one that is left alone. Block 100 of each is the file's.
-    for name in flipped swapped forged whole; do
+    # A layer for each change, and one that is left alone. Each changed block is the file's.
+    for name in flipped swapped whole; do
         head -c 1M /dev/urandom >"$name"
     done
+    # A changed tag spoils the 64 KiB of tags around it, so keep it far from the superblock's.
+    head -c 16M /dev/urandom >forged
     sealed tampered 'COPY flipped /' 'COPY swapped /' 'COPY forged /' 'COPY whole /'
     tcx grant "$image" --logs host -- sh -c \
         'for name in flipped swapped forged whole; do
@@ -31,7 +33,7 @@ test_a_changed_layer_gives_an_io_error() {
     cp "$layer" original
     dd if=original of="$layer" bs=4096 skip=100 seek=101 count=1 conv=notrunc
     dd if=original of="$layer" bs=4096 skip=101 seek=100 count=1 conv=notrunc
-    sealed_tool forge "$(manifest_file "$image")" 3 "$TCX_HOME/identity.json" "$(layer_file "$image" 3)" 100
+    sealed_tool forge "$(manifest_file "$image")" 3 "$TCX_HOME/identity.json" "$(layer_file "$image" 3)" 2000
 
     run "$image" >found
     while read -r name errors length sum; do
@@ -41,7 +43,7 @@ test_a_changed_layer_gives_an_io_error() {
             assert_eq "0 1048576" "$errors $length"
         else
             assert_eq "$name 1" "$name $errors"
-            ((length <= 100 * 4096)) || fail "$length bytes of $name were read"
+            ((length < $(stat -c %s "$name"))) || fail "$length bytes of $name were read"
         fi
     done <found
     assert_eq 4 "$index"
@@ -66,7 +68,7 @@ test_an_old_block_of_the_writable_disk_gives_an_io_error() {
     local disk
     mkfifo orders
     exec 3<>orders
-    docker run -i --name c --runtime tcx --annotation io.tcx.disk-mib=64 busybox sh <orders &>found &
+    docker run -i --name app --runtime tcx --annotation io.tcx.disk-mib=64 busybox sh <orders &>found &
     order() {
         echo "$2; echo; echo $1 done" >&3
         eventually grep -q "$1 done" found

@@ -24,8 +24,8 @@ test_options_reach_the_container_as_under_runc() {
     docker run --rm "${options[@]}" busybox sh -c "$script" &>expected
     run "${options[@]}" busybox sh -c "$script" &>found
     assert_contains "$(<expected)" "Read-only file system"
-    # The guest kernel has no kcore, and a container's two streams have no order between them.
-    diff -u <(grep -vx core expected | sort) <(sort found)
+    # A container's two streams have no order between them.
+    diff -u <(sort expected) <(sort found)
 }
 
 test_a_terminal() {
@@ -41,20 +41,20 @@ test_a_command_that_cannot_run_has_dockers_status() {
 test_signals_stop_and_events() {
     local began
     began=$(date +%s)
-    docker run -d --name c --runtime tcx busybox sh -c \
+    docker run -d --name app --runtime tcx busybox sh -c \
         'trap "echo got HUP" HUP; trap "exit 3" TERM; echo ready; while :; do sleep 0.1; done'
-    eventually logged c ready
-    assert_eq running "$(docker inspect --format '{{.State.Status}}' c)"
-    assert_lacks "$(<"/proc/$(docker inspect --format '{{.State.Pid}}' c)/comm")" qemu
-    docker kill --signal HUP c
-    eventually logged c "got HUP"
-    docker stop --time 60 c
-    assert_eq 3 "$(docker wait c)"
-    assert_contains "$(docker events --since "$began" --until 0s --filter container=c)" "exitCode=3"
+    eventually logged app ready
+    assert_eq running "$(docker inspect --format '{{.State.Status}}' app)"
+    assert_lacks "$(<"/proc/$(docker inspect --format '{{.State.Pid}}' app)/comm")" qemu
+    docker kill --signal HUP app
+    eventually logged app "got HUP"
+    docker stop --time 60 app
+    assert_eq 3 "$(docker wait app)"
+    assert_contains "$(docker events --since "$began" --until 0s --filter container=app)" "exitCode=3"
 
-    docker start c
-    docker kill c
-    assert_eq 137 "$(docker wait c)"
+    docker start app
+    docker kill app
+    assert_eq 137 "$(docker wait app)"
 }
 
 test_the_default_bridge() {

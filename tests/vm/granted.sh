@@ -17,15 +17,15 @@ test_the_secret_is_nowhere_on_the_host() {
     grant=$(tcx grant "$REGISTRY/hidden" --env "B=$secret" -- sh -c \
         'echo "$(cat /secret) $A $B" >/copy; busybox sync; cat /copy; echo "$B" >&2; trap exit TERM
         while :; do busybox sleep 0.1; done')
-    docker run -d --name c --runtime tcx "$REGISTRY/hidden"
-    has_spoken() { [[ $(docker logs c | tcx logs --running - 2>&1 | wc -l) == 2 ]]; }
+    docker run -d --name app --runtime tcx "$REGISTRY/hidden"
+    has_spoken() { [[ $(docker logs app | tcx logs --running - 2>&1 | wc -l) == 2 ]]; }
     eventually has_spoken
     assert_eq "" "$(places_with "$secret")"
-    assert_lacks "$(docker inspect c "$REGISTRY/hidden"; docker logs c 2>&1; tcx-deploy audit)" "$secret"
-    docker logs c | exits 3 tcx logs - >/dev/null
+    assert_lacks "$(docker inspect app "$REGISTRY/hidden"; docker logs app 2>&1; tcx-deploy audit)" "$secret"
+    docker logs app | exits 3 tcx logs - >/dev/null
 
-    docker stop c
-    docker logs c >log
+    docker stop app
+    docker logs app >log
     tcx logs --grant "$grant" - <log >out 2>err
     assert_eq "$secret $secret $secret" "$(<out)"
     assert_eq "$secret" "$(<err)"
@@ -132,12 +132,12 @@ test_the_host_may_do_what_is_granted_and_no_more() {
     tcx grant "$REGISTRY/open" --logs host --stdin --signal USR1 --host-env CHOICE -- sh -c \
         'trap "echo got USR1" USR1; trap "echo got HUP" HUP; trap "exit 5" TERM
         read -r line; echo "$line $CHOICE"; while :; do sleep 0.1; done'
-    docker run -i --name c --runtime tcx --env CHOICE=free "$REGISTRY/open" <<<typed &>/dev/null &
-    eventually logged c "typed free"
-    refused "does not allow the signal SIGHUP" docker kill --signal HUP c
-    docker kill --signal USR1 c
-    eventually logged c "got USR1"
-    docker stop --time 60 c
+    docker run -i --name app --runtime tcx --env CHOICE=free "$REGISTRY/open" <<<typed &>/dev/null &
+    eventually logged app "typed free"
+    refused "does not allow the signal SIGHUP" docker kill --signal HUP app
+    docker kill --signal USR1 app
+    eventually logged app "got USR1"
+    docker stop --time 60 app
     exits 5 wait $!
-    assert_lacks "$(docker logs c)" "got HUP"
+    assert_lacks "$(docker logs app)" "got HUP"
 }

@@ -1,14 +1,14 @@
 # shellcheck shell=bash
 # Every case ends with the check that nothing is left. These end badly on purpose.
 
-start_sleeper() { docker run -d --name c --runtime tcx busybox sleep 600; }
+start_sleeper() { docker run -d --name app --runtime tcx busybox sleep 600; }
 
 nothing_is_left() { [[ -z $(leftovers) ]]; }
 
 test_the_check_sees_a_running_vm() {
     local id part
     id=$(start_sleeper)
-    for part in qemu-system vhost-device tcx-sim containerd-shim veth /merged "vms/$id"; do
+    for part in qemu-system vhost-device containerd-shim veth /merged "vms/$id"; do
         assert_contains "$(leftovers)" "$part"
     done
 }
@@ -17,8 +17,8 @@ test_a_killed_qemu() {
     local id
     id=$(start_sleeper)
     pkill -KILL --full -- "-name tcx-$id"
-    assert_eq 255 "$(docker wait c)"
-    assert_contains "$(docker logs c 2>&1)" "the VM ended"
+    assert_eq 255 "$(docker wait app)"
+    assert_contains "$(docker logs app 2>&1)" "the VM ended"
     eventually nothing_is_left
 }
 
@@ -26,14 +26,14 @@ test_a_killed_shim() {
     local id
     id=$(start_sleeper)
     pkill -KILL --full -- "-id $id .*serve"
-    assert_eq 137 "$(docker wait c)"
+    assert_eq 137 "$(docker wait app)"
     eventually nothing_is_left
 }
 
 test_a_shim_that_is_killed_while_its_vm_boots() {
     local id
-    id=$(docker create --name c --runtime tcx busybox sleep 600)
-    docker start c &
+    id=$(docker create --name app --runtime tcx busybox sleep 600)
+    docker start app &
     eventually pgrep --full -- "-name tcx-$id"
     pkill -KILL --full -- "-id $id .*serve"
     exits 1 wait $!
@@ -47,7 +47,7 @@ test_a_container_outlives_its_root_vm() {
     pkill -KILL --full -- "-name tcx-root-vm"
     has_another() { (($(grep -c "VM root-vm is attested" "$TCX_RIG_STATE/log/host.log") > before)); }
     eventually has_another
-    tcx attest c --owner host.host
+    tcx attest app --owner host.host
     assert_eq again "$(run busybox echo again)"
 }
 

@@ -74,15 +74,15 @@ test_a_root_vm_on_a_revoked_host() {
     enrol_host doomed 7456
     use_host doomed
     tcx grant "$IMAGE" --logs host --host doomed -- sleep 600 >grant
-    docker run -d --name c --runtime tcx --annotation "io.tcx.grant=$(<grant)" "$IMAGE"
+    docker run -d --name app --runtime tcx --annotation "io.tcx.grant=$(<grant)" "$IMAGE"
     tcx grant revoke "$(<grant)"
-    tcx attest c
+    tcx attest app
 
     tcx-deploy host revoke doomed
     refused_without_keys "host doomed was revoked" "$IMAGE"
-    TCX_HOST_SOCKET=$TCX_RIG_STATE/doomed/run/host.sock exits 1 tcx attest c >failed
+    TCX_HOST_SOCKET=$TCX_RIG_STATE/doomed/run/host.sock exits 1 tcx attest app >failed
     assert_contains "$(<failed)" "[FAIL] Root VM"
-    docker rm --force c
+    docker rm --force app
 
     # So is its next one.
     pkill -KILL --parent "${daemon_pids[doomed]}" qemu-system
