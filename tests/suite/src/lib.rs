@@ -1,1 +1,1 @@
-//! Tests that span the parts of tcx.
+//! The tests that span the parts of tcx are in `tests/`.

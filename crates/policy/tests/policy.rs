@@ -1,0 +1,255 @@
+//! Grants, the decision and the spec.
+#![cfg(test)]
+
+use std::sync::LazyLock;
+
+use proptest::{collection::vec, option, prelude::*, test_runner::RngSeed};
+use serde_json::{Value, json};
+use tcx_layer::ImageConfig;
+use tcx_pki::{Code, Credential, Digest, Result, Role, Subject, Time, Validity, statements::Mode};
+use tcx_policy::*;
+
+const IMAGE: Digest = Digest([7; 32]);
+
+static ALICE: LazyLock<Credential> = LazyLock::new(|| {
+    let always = Validity { from: Time(0), until: Time(1) };
+    let delegate = |issuer: Credential, role| {
+        issuer.delegate(&Subject::new(role, "alice".parse().unwrap()), always).unwrap()
+    };
+    delegate(delegate(Credential::new_root(always).unwrap(), Role::OwnerCa), Role::Owner)
+});
+
+fn terms(container: ContainerGrant) -> Terms {
+    Terms {
+        domain: ALICE.domain.id(),
+        owner: "alice".parse().unwrap(),
+        containers: vec![container],
+        logs: Logs::Host,
+        hosts: None,
+        max_binds: None,
+    }
+}
+
+fn open(grant: &Grant) -> Result<Policy> {
+    Policy::open(&ALICE.domain, &ALICE.sign(grant)?)
+}
+
+fn bound(container: ContainerGrant) -> Bound {
+    Bound { policy: open(&Grant::new(&terms(container), None).unwrap()).unwrap(), mode: Mode::Granted }
+}
+
+fn config() -> ImageConfig {
+    ImageConfig {
+        entrypoint: vec!["entry".into()],
+        cmd: vec!["cmd".into()],
+        env: vec!["A=image".into(), "PATH=/image".into()],
+        ..ImageConfig::default()
+    }
+}
+
+fn spec(grant: &ContainerGrant, request: &ContainerRequest) -> Value {
+    let plan = Plan::new(&config(), grant, request).unwrap();
+    let layout = Layout { root: "/root", cgroup: "/c", sandbox_files: "/files", volumes: &plan.volumes };
+    plan.spec(&User::resolve(&plan.user, "", "").unwrap(), &layout)
+}
+
+#[test]
+fn an_unknown_field_is_refused_at_every_level() {
+    let plain = json!({"version": 1, "terms": terms(ContainerGrant::new(IMAGE)), "expires": null});
+    let read = |value: &Value| {
+        serde_json::from_str::<Grant>(&value.to_string()).ok().and_then(|grant| open(&grant).ok())
+    };
+    assert!(read(&plain).is_some());
+    for place in ["", "/terms", "/terms/containers/0"] {
+        let mut changed = plain.clone();
+        changed.pointer_mut(place).unwrap()["later"] = true.into();
+        assert!(read(&changed).is_none(), "{place}");
+    }
+}
+
+#[test]
+fn a_grants_id_is_fixed_by_its_terms() {
+    let container = ContainerGrant { capabilities: Default::default(), ..ContainerGrant::new(IMAGE) };
+    let fixed = Terms { domain: Digest([1; 32]), ..terms(container) };
+    let text = format!(
+        r#"{{"domain":"{}","owner":"alice","containers":[{{"name":"main","image":"{IMAGE}","capabilities":[]}}],"logs":"host"}}"#,
+        fixed.domain
+    );
+    for expires in [None, Some(Time(5))] {
+        assert_eq!(Grant::new(&fixed, expires).unwrap().id(), Digest::of(text.as_bytes()));
+    }
+    assert_eq!(open(&Grant::new(&fixed, None).unwrap()).unwrap_err().code, Code::WrongDomain);
+}
+
+#[test]
+fn terms_that_make_no_sense_are_refused() {
+    let changes: [fn(&mut Terms); 8] = [
+        |terms| terms.containers.clear(),
+        |terms| terms.containers.push(terms.containers[0].clone()),
+        |terms| terms.containers[0].env = vec!["A".into()],
+        |terms| terms.containers[0].env = vec!["=a".into()],
+        |terms| terms.containers[0].env = vec!["A=1".into(), "A=2".into()],
+        |terms| {
+            (terms.containers[0].env, terms.containers[0].host_env) =
+                (vec!["A=1".into()], ["A".into()].into())
+        },
+        |terms| terms.containers[0].volumes = vec!["relative".into()],
+        |terms| terms.containers[0].capabilities = ["CAP_FLY".into()].into(),
+    ];
+    for change in changes {
+        let mut changed = terms(ContainerGrant::new(IMAGE));
+        change(&mut changed);
+        assert_eq!(
+            Grant::new(&changed, None).err().map(|refusal| refusal.code),
+            Some(Code::Malformed),
+            "{changed:?}"
+        );
+    }
+}
+
+#[test]
+fn the_grant_overrides_the_image_and_the_host_only_what_is_left_to_it() {
+    let grant = ContainerGrant {
+        args: vec!["arg".into()],
+        env: vec!["B=grant".into()],
+        host_env: ["A".into()].into(),
+        ..ContainerGrant::new(IMAGE)
+    };
+    let env = ["A=host", "B=host", "PATH=/host", "HOSTNAME=h"].map(String::from).into();
+    let process = &spec(&grant, &ContainerRequest { env, ..Default::default() })["process"];
+    assert_eq!(process["args"], json!(["entry", "arg"]));
+    assert_eq!(process["env"], json!(["PATH=/image", "A=host", "HOSTNAME=h", "B=grant"]));
+}
+
+#[test]
+fn a_user_resolves_as_in_docker() {
+    let (passwd, group) =
+        ("# note\nroot:x:0:0::/:\nbroken\napp:x:12:13::/:\n", "app:x:13:\nextra:x:14:other,app\n");
+    let resolve = |user| User::resolve(user, passwd, group).map(|user| (user.uid, user.groups)).ok();
+    assert_eq!(resolve(""), Some((0, vec![0])));
+    assert_eq!(resolve("app"), Some((12, vec![13, 14])));
+    assert_eq!(resolve("12"), resolve("app"));
+    assert_eq!(resolve("99"), Some((99, vec![0])));
+    assert_eq!(resolve("app:extra"), Some((12, vec![14])));
+    assert_eq!(resolve("99:7"), Some((99, vec![7])));
+    assert_eq!([resolve("absent"), resolve("app:absent"), resolve("-1")], [None, None, None]);
+}
+
+#[test]
+fn signals_are_read_as_in_docker() {
+    assert_eq!(
+        ["15", "term", "SIGTERM", "SIGRTMIN+3", "RTMAX-1"].map(|text| signals::parse(text).unwrap()),
+        [15, 15, 15, 37, 63]
+    );
+    assert!(["0", "65", "", "SIG", "RTMIN-1", "RTMIN+31"].iter().all(|text| signals::parse(text).is_err()));
+    assert!((1..=64).all(|signal| signals::parse(&signals::name(signal)) == Ok(signal)));
+}
+
+// Small alphabets, so that a request often agrees with its grant.
+prop_compose! {
+    fn requests()(
+        args in vec("[ab]", 0..2), env in vec("(A|B|HOSTNAME|PATH|TERM)=(1|xterm|a b)", 0..3), user in option::weighted(0.2, "[01]:0"),
+        groups in vec(1..3u32, 0..2), working_dir in option::weighted(0.2, "/[ab]"), volumes in vec("/[ab]", 0..2),
+        flags in [prop::bool::weighted(0.2); 5],
+    ) -> ContainerRequest {
+        let [stdin, terminal, read_only, no_new_privileges, is_admin] = flags;
+        let capabilities = if is_admin { capabilities::parse("ALL").unwrap() } else { capabilities::default_set() };
+        ContainerRequest { args, env, user, groups, working_dir, capabilities, stdin, terminal, read_only, no_new_privileges, volumes }
+    }
+}
+
+fn granting(request: ContainerRequest) -> ContainerGrant {
+    let ContainerRequest {
+        args,
+        mut env,
+        user,
+        groups,
+        working_dir,
+        capabilities,
+        stdin,
+        terminal,
+        read_only,
+        no_new_privileges,
+        volumes,
+    } = request;
+    env.truncate(1);
+    ContainerGrant {
+        args,
+        env,
+        user,
+        groups,
+        working_dir,
+        capabilities,
+        stdin,
+        terminal,
+        read_only,
+        no_new_privileges,
+        volumes,
+        ..ContainerGrant::new(IMAGE)
+    }
+}
+
+fn create(bound: &Bound, request: &ContainerRequest) -> Result<Allowed> {
+    decide(
+        Some(bound),
+        &Caller::Host,
+        Action::Create { container: "", image: IMAGE, request, brings_key: false },
+    )
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::with_cases(500) })]
+
+    #[test]
+    fn no_request_changes_the_spec_beyond_its_host_name_and_a_granted_terminal(granted in requests(), request in requests()) {
+        let grant = granting(granted);
+        let without_host_name = |request| {
+            let mut spec = spec(&grant, request);
+            spec["process"]["env"].as_array_mut().unwrap().retain(|variable| !variable.as_str().unwrap().starts_with("HOSTNAME="));
+            spec["process"]["env"].as_array_mut().unwrap().sort_by_key(Value::to_string);
+            spec
+        };
+        let least = ContainerRequest { terminal: request.terminal && grant.terminal, ..Default::default() };
+        prop_assert_eq!(without_host_name(&request), without_host_name(&least));
+        prop_assert!(serde_json::from_value::<oci_spec::runtime::Spec>(spec(&grant, &request)).is_ok());
+    }
+
+    #[test]
+    fn what_is_granted_may_be_asked_for_and_any_one_thing_more_may_not(mut request in requests(), field in 0..11usize) {
+        request.env.truncate(1);
+        let bound = bound(granting(request.clone()));
+        prop_assert!(create(&bound, &request).is_ok());
+        let before = request.clone();
+        let name = match field {
+            0 => { request.args.push("c".into()); "args" }
+            1 => { request.env.push("C=1".into()); "env" }
+            2 => { request.user = Some("5:5".into()); "user" }
+            3 => { request.groups.push(9); "groups" }
+            4 => { request.working_dir = Some("/c".into()); "working_dir" }
+            5 => { request.capabilities.insert("CAP_BPF".into()); "capabilities" }
+            6 => { request.stdin = true; "stdin" }
+            7 => { request.terminal = true; "terminal" }
+            8 => { request.read_only = true; "read_only" }
+            9 => { request.no_new_privileges = true; "no_new_privileges" }
+            _ => { request.volumes.push("/c".into()); "volumes" }
+        };
+        if request != before {
+            let message = create(&bound, &request).unwrap_err().message;
+            prop_assert!(message.contains(&format!("({name})")) && message.contains(&bound.policy.id().short()), "{}", message);
+        }
+    }
+
+    #[test]
+    fn the_host_sends_only_the_stop_signal_sigkill_and_what_is_granted(signal in 0..20u32, stop_signal in 1..20u32, granted in vec(1..20u32, 0..3)) {
+        let bound = bound(ContainerGrant { signals: granted.iter().copied().collect(), ..ContainerGrant::new(IMAGE) });
+        let allowed = decide(Some(&bound), &Caller::Host, Action::Kill { container: "main", signal, stop_signal, all: false }).is_ok();
+        prop_assert_eq!(allowed, signal == 9 || signal == stop_signal || granted.contains(&signal));
+    }
+
+    #[test]
+    fn any_account_files_give_a_user_with_its_group_first(user in "[ab01:]{0,4}", passwd in "[ab01:,#\n]{0,40}", group in "[ab01:,#\n]{0,40}") {
+        if let Ok(user) = User::resolve(&user, &passwd, &group) {
+            prop_assert_eq!(user.groups[0], user.gid);
+        }
+    }
+}

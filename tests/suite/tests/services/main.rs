@@ -1,0 +1,12 @@
+//! The real Deploy Service, Root VM and agent, in one process and over their real protocols. Only
+//! the host's relays, the security processor and the guest's kernel are stand-ins.
+#![cfg(test)]
+
+mod agent;
+mod attest;
+mod binds;
+mod dependencies;
+mod enrolment;
+mod grants;
+mod root_vms;
+mod world;

@@ -1,0 +1,176 @@
+//! A host: a chip, and the relays that the Host Service would give its guests.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use tcx_client::{Deploy, HostIdentity};
+use tcx_evidence::{Evidence, Measurement, Purpose, host_data};
+use tcx_guest::{Guest, Processor};
+use tcx_pki::{Credential, Digest, Domain, Result, Role, Secret};
+use tcx_proto::{
+    Reply,
+    common::{Attestation, Empty, Nonce, Signed, Version},
+    deploy::deploy_client::DeployClient,
+    guest_host::{LaunchData, Progress, guest_host_server},
+    ports::HostPort,
+    reply,
+};
+use tcx_root_vm::RootVm;
+use tcx_sim::Chip;
+use tcx_transport::{Io, ask, serve};
+use tokio::{io::DuplexStream, net::TcpStream};
+use tonic::Request;
+
+use super::{AGENT, ROOT_VM, Vm, World};
+
+pub struct Host {
+    pub chip: Chip,
+    pub identity: HostIdentity,
+    pub root_vm: RootVm,
+    relays: Relays,
+}
+
+/// Where a guest's call to the next link of the chain leads.
+#[derive(Clone)]
+pub enum Upstream {
+    Deploy(String),
+    Server(Arc<dyn Fn(DuplexStream) + Send + Sync>),
+}
+
+/// All that a host chooses when it starts a guest.
+#[derive(Clone)]
+pub struct Launch {
+    pub processor: tcx_sim::Guest,
+    pub relays: Relays,
+}
+
+#[derive(Clone)]
+pub struct Relays {
+    pub domain: Domain,
+    pub pinned_grant: Option<Digest>,
+    pub upstream: Upstream,
+    /// An answer to give to every question about the time.
+    pub stale_time: Option<Signed>,
+    deploy: Deploy,
+}
+
+impl Host {
+    pub async fn start(world: &World, name: &str) -> Self {
+        let (chip, identity, launch) = Self::enrol(world, name).await;
+        Self { chip, identity, root_vm: launch.root_vm().await.unwrap(), relays: launch.relays }
+    }
+
+    /// With the launch of its first Root VM.
+    pub async fn enrol(world: &World, name: &str) -> (Chip, HostIdentity, Launch) {
+        let chip = Chip::from_seed(&Secret::random());
+        let identity = world.enrol_host(name, &chip).await.unwrap();
+        let relays = Relays {
+            domain: world.service.domain().clone(),
+            pinned_grant: None,
+            upstream: Upstream::Deploy(world.address.clone()),
+            stale_time: None,
+            deploy: Deploy::connect(&world.address, &identity.credential).await.unwrap(),
+        };
+        let launch = Launch::new(&chip, ROOT_VM, relays);
+        (chip, identity, launch)
+    }
+
+    pub fn root_vm_launch(&self) -> Launch {
+        Launch::new(&self.chip, ROOT_VM, self.relays.clone())
+    }
+
+    pub fn agent_launch(&self) -> Launch {
+        let root_vm = self.root_vm.clone();
+        let upstream = Upstream::Server(Arc::new(move |io| drop(tokio::spawn(root_vm.clone().serve(io)))));
+        Launch::new(&self.chip, AGENT, Relays { upstream, ..self.relays.clone() })
+    }
+
+    pub async fn vm(&self) -> Vm {
+        Vm::boot(self.agent_launch()).await.unwrap()
+    }
+
+    /// An attested Root VM that has been taken over: the test acts for it.
+    pub async fn broken_root_vm(&self) -> Arc<Guest> {
+        let guest = self.root_vm_launch().guest().await.unwrap();
+        let (channel, session) = guest.upstream(Role::Service, None).await.unwrap();
+        let attestation = guest.attest(Purpose::Certify { session: &session.binding }).await.unwrap();
+        let chain =
+            ask("", DeployClient::new(channel).attest_root_vm(Attestation::from(attestation))).await.unwrap();
+        guest.adopt(chain.certificates, Role::RootVm).unwrap();
+        Arc::new(guest)
+    }
+
+    pub async fn root_vm_credential(&self) -> Credential {
+        self.broken_root_vm().await.certified().unwrap().0
+    }
+}
+
+impl Launch {
+    fn new(chip: &Chip, measurement: Measurement, relays: Relays) -> Self {
+        Self { processor: chip.launch(measurement, host_data(relays.domain.id(), None)), relays }
+    }
+
+    /// With one field of its reports changed.
+    pub fn with(self, field: std::ops::Range<usize>, value: &[u8]) -> Self {
+        Self { processor: self.processor.with(field, value), ..self }
+    }
+
+    pub async fn guest(&self) -> Result<Guest> {
+        let guest = Guest::start(Arc::new(self.relays.clone()), Box::new(self.clone())).await?;
+        guest.sync_time().await.map(|_| guest)
+    }
+
+    pub async fn root_vm(&self) -> Result<RootVm> {
+        let root_vm = RootVm::new(self.guest().await?);
+        root_vm.attest().await.map(|_| root_vm)
+    }
+}
+
+#[async_trait]
+impl Processor for Launch {
+    async fn evidence(&self, report_data: &[u8; 64]) -> Result<Evidence> {
+        self.processor.evidence(report_data)
+    }
+}
+
+#[async_trait]
+impl tcx_guest::Host for Relays {
+    async fn dial(&self, port: HostPort) -> Result<Box<dyn Io>> {
+        let (near, far) = tokio::io::duplex(1 << 16);
+        match (port, &self.upstream) {
+            (HostPort::Upstream, Upstream::Deploy(address)) => {
+                let stream = TcpStream::connect(address).await.unwrap();
+                stream.set_nodelay(true).unwrap();
+                return Ok(Box::new(stream));
+            }
+            (HostPort::Upstream, Upstream::Server(server)) => server(far),
+            _ => drop(tokio::spawn(serve(far, guest_host_server::GuestHostServer::new(self.clone()), None))),
+        }
+        Ok(Box::new(near))
+    }
+}
+
+#[async_trait]
+impl guest_host_server::GuestHost for Relays {
+    async fn hello(&self, request: Request<Version>) -> Reply<Version> {
+        reply(request.get_ref().agree())
+    }
+
+    async fn launch(&self, _: Request<Empty>) -> Reply<LaunchData> {
+        reply(Ok(LaunchData {
+            root: self.domain.der().into(),
+            grant: self.pinned_grant.map(|id| id.0.into()).unwrap_or_default(),
+        }))
+    }
+
+    async fn time(&self, request: Request<Nonce>) -> Reply<Signed> {
+        match &self.stale_time {
+            Some(signed) => reply(Ok(signed.clone())),
+            None => self.deploy.rpc.clone().time(request.into_inner()).await,
+        }
+    }
+
+    async fn report(&self, _: Request<Progress>) -> Reply<Empty> {
+        reply(Ok(Empty {}))
+    }
+}

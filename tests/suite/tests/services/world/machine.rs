@@ -1,0 +1,82 @@
+//! In place of the guest's kernel: it records what the agent asks of it.
+
+use std::{
+    io::Cursor,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use async_trait::async_trait;
+use tcx_agent::{Image, Machine, Pipes, Process};
+use tcx_pki::Result;
+use tcx_policy::Plan;
+use tcx_proto::agent::Configure;
+
+#[derive(Clone, Default)]
+pub struct Recorder(Arc<Mutex<Vec<String>>>);
+
+impl Recorder {
+    /// What has happened since the last call.
+    pub fn take(&self) -> Vec<String> {
+        std::mem::take(&mut self.0.lock().unwrap())
+    }
+
+    fn note(&self, effect: impl Into<String>) -> Result<()> {
+        self.0.lock().unwrap().push(effect.into());
+        Ok(())
+    }
+}
+
+#[async_trait]
+impl Machine for Recorder {
+    fn set_time(&self, _: Duration) -> Result<()> {
+        Ok(())
+    }
+
+    async fn attach_writable(&self, _: u32, _: u32) -> Result<()> {
+        self.note("writable")
+    }
+
+    async fn configure(&self, _: &Configure) -> Result<()> {
+        self.note("configure")
+    }
+
+    /// The container prints its environment.
+    async fn create(&self, image: Image<'_>, plan: &Plan, _: bool) -> Result<(Box<dyn Process>, Pipes)> {
+        self.note(format!(
+            "create {} with {} keys",
+            plan.args.join(" "),
+            image.keys.iter().flatten().count()
+        ))?;
+        // It has a stdin whatever the plan says, so that only the policy keeps the host from it.
+        let pipes = Pipes {
+            stdin: Some(Box::new(tokio::io::sink())),
+            stdout: Box::new(Cursor::new(plan.env.join("\n"))),
+            stderr: Box::new(tokio::io::empty()),
+        };
+        Ok((Box::new(self.clone()), pipes))
+    }
+}
+
+#[async_trait]
+impl Process for Recorder {
+    async fn start(&self) -> Result<()> {
+        self.note("start")
+    }
+
+    async fn wait(&self) -> u32 {
+        0
+    }
+
+    fn kill(&self, signal: u32, _: bool) -> Result<()> {
+        self.note(format!("signal {signal}"))
+    }
+
+    fn resize(&self, _: u16, _: u16) -> Result<()> {
+        self.note("resize")
+    }
+
+    async fn delete(&self) -> Result<()> {
+        self.note("delete")
+    }
+}
