@@ -2,7 +2,7 @@
 # The rig's domain, its host and its tenant.
 
 start_tcx() {
-    export TCX_DEPLOY_STATE=$TCX_RIG_STATE/deploy TCX_HOST_STATE=$TCX_RIG_STATE/host
+    export TCX_PLATFORM=sim TCX_DEPLOY_STATE=$TCX_RIG_STATE/deploy TCX_HOST_STATE=$TCX_RIG_STATE/host
     # A copy, which tests may change.
     cp -rL "$TCX_GUESTS" "$TCX_RIG_STATE/guests"
     chmod -R u+w,a+rX "$TCX_RIG_STATE/guests"

@@ -1,0 +1,35 @@
+# Each target installs and builds what it needs, and says so.
+
+.PHONY: demo test test-full test-code test-machines lint test-rust test-boot test-vm
+
+demo:
+	@scripts/prerequisites
+	tests/rig scripts/demo
+
+# A VM keeps one core busy, so the rest runs beside the VMs.
+test:
+	@scripts/prerequisites shellcheck python3-venv
+	tests/rig true
+	$(MAKE) --jobs=2 --keep-going --no-print-directory test-code test-machines
+
+test-full:
+	TCX_FULL=1 $(MAKE) test
+
+test-code:
+	nice $(MAKE) --jobs=1 --keep-going test-rust lint
+
+test-machines:
+	TCX_RIG_NO_BUILD=1 $(MAKE) --jobs=1 --keep-going test-vm test-boot
+
+lint:
+	@scripts/prerequisites shellcheck python3-venv
+	scripts/lint
+
+test-rust:
+	tools=$$(scripts/tools-path) && PATH=$$tools:$$PATH cargo test --workspace --locked --no-fail-fast
+
+test-boot:
+	tests/boot
+
+test-vm:
+	tests/rig tests/vm/run
