@@ -98,9 +98,20 @@ impl Agent {
                 let request: ContainerRequest = from_json(&create.request, "the container's request")?;
                 let image = Envelope::parse(&create.manifest)?.digest();
                 let refusals = &self.0.refused_creates;
-require!(refusals.load(Relaxed) < MAX_REFUSED_CREATES, NotGranted, "this VM has refused too many requests; start another");
-let action = Action::Create { container: &create.granted_as, image, request: &request, brings_key: create.key.is_some() };
-let allowed = allow(action).inspect_err(|_| { refusals.fetch_add(1, Relaxed); })?;
+                require!(
+                    refusals.load(Relaxed) < MAX_REFUSED_CREATES,
+                    NotGranted,
+                    "this VM has refused too many requests; start another"
+                );
+                let action = Action::Create {
+                    container: &create.granted_as,
+                    image,
+                    request: &request,
+                    brings_key: create.key.is_some(),
+                };
+                let allowed = allow(action).inspect_err(|_| {
+                    refusals.fetch_add(1, Relaxed);
+                })?;
                 sandbox.create(allowed, guest, required(bind.get(), "binding")?, create, &request).await?;
             }
             Call::Start(id) => sandbox.start(allow(Action::Start)?, &id).await?,

@@ -55,7 +55,12 @@ struct Inner {
 
 impl Agent {
     pub fn new(guest: Guest, machine: Box<dyn Machine>) -> Self {
-        Self(Arc::new(Inner { guest, bind: bind::Once::default(), sandbox: sandbox::Sandbox::new(machine), refused_creates: AtomicU32::new(0) }))
+        Self(Arc::new(Inner {
+            guest,
+            bind: bind::Once::default(),
+            sandbox: sandbox::Sandbox::new(machine),
+            refused_creates: AtomicU32::new(0),
+        }))
     }
 
     /// Serves one connection in the clear. Whoever is on it is the host.

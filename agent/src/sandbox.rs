@@ -86,7 +86,13 @@ impl Sandbox {
             require!(earlier.made_by == made_by, OutOfOrder, "another container has this id");
             return Ok(());
         }
-        require!(!setup.created.contains(&granted.name), NotGranted, "grant {} lets container {} run once in each VM; start another VM", policy.id().short(), granted.name);
+        require!(
+            !setup.created.contains(&granted.name),
+            NotGranted,
+            "grant {} lets container {} run once in each VM; start another VM",
+            policy.id().short(),
+            granted.name
+        );
 
         // The policy has compared this manifest's digest with the grant.
         let manifest: Manifest = Envelope::parse(&create.manifest)?.unverified()?;

@@ -8,11 +8,14 @@ use std::{
 use anyhow::Result;
 use tcx_client::{
     Identity,
-    attest::{Expectation, Outcome, Report, attest},
+    attest::{Expectation, attest},
 };
 use tcx_pki::{Digest, Name};
 
-use crate::hosts::{self, Survey};
+use crate::{
+    checklist,
+    hosts::{self, Survey},
+};
 
 #[derive(clap::Args)]
 pub struct Command {
@@ -47,21 +50,8 @@ pub async fn run(command: Command, identity: &Identity) -> Result<ExitCode> {
     if command.json {
         writeln!(out, "{}", serde_json::to_string_pretty(&report)?)?;
     } else {
-        checklist(&report, &mut out)?;
+        checklist::write(&mut out, &report.checks)?;
+        writeln!(out, "{}", report.verdict)?;
     }
     Ok(if report.ok { ExitCode::SUCCESS } else { ExitCode::FAILURE })
-}
-
-fn checklist(report: &Report, out: &mut impl Write) -> io::Result<()> {
-    for check in &report.checks {
-        let mark = match check.result {
-            Outcome::Pass => "[ ok ]",
-            Outcome::Fail => "[FAIL]",
-            Outcome::Skipped => "[ -- ]",
-        };
-        let title = if check.name == "root_vm" { "Root VM" } else { check.name };
-        let code = check.code.map(|code| format!(" [{code}]")).unwrap_or_default();
-        writeln!(out, "{mark} {title:11}  {}{code}", check.detail)?;
-    }
-    writeln!(out, "{}", report.verdict)
 }

@@ -2,16 +2,22 @@
 #![forbid(unsafe_code)]
 
 mod attest;
+mod checklist;
+mod collateral;
+mod doctor;
+mod files;
 mod grant;
 mod hosts;
 mod image;
 mod logs;
+mod measure;
 mod ps;
 mod table;
+mod verify;
 
 use std::{env, io, path::PathBuf, process::ExitCode};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use clap::{Parser, Subcommand};
 use tcx_client::Identity;
 
@@ -45,6 +51,14 @@ enum Command {
     Attest(attest::Command),
     /// Open a container's sealed output: docker logs CONTAINER | tcx logs -
     Logs(logs::Command),
+    /// Check a saved SEV-SNP report or TDX quote, offline
+    Verify(verify::Command),
+    /// Compute a firmware's measurement, or a release's reference values
+    Measure(measure::Command),
+    /// Fetch AMD's or Intel's collateral, and print it as a bundle
+    Collateral(collateral::Command),
+    /// Say what this host has and lacks for confidential VMs
+    Doctor(doctor::Command),
 }
 
 #[tokio::main]
@@ -59,7 +73,7 @@ async fn main() -> ExitCode {
 }
 
 async fn run(Arguments { home, command }: Arguments) -> Result<ExitCode> {
-    let home = home.map_or_else(default_home, Ok)?;
+    let home = home.unwrap_or_else(default_home);
     let identity = || Identity::load(&home);
     match command {
         Command::Enrol { token } => {
@@ -76,14 +90,18 @@ async fn run(Arguments { home, command }: Arguments) -> Result<ExitCode> {
         Command::Ps(command) => return ps::run(command, identity()).await,
         Command::Attest(command) => return attest::run(command, &identity()?).await,
         Command::Logs(command) => return logs::run(&command, &identity()?),
+        Command::Verify(command) => return verify::run(&command),
+        Command::Measure(command) => measure::run(&command)?,
+        Command::Collateral(command) => collateral::run(command).await?,
+        Command::Doctor(command) => return doctor::run(&command),
     }
     Ok(ExitCode::SUCCESS)
 }
 
-fn default_home() -> Result<PathBuf> {
+fn default_home() -> PathBuf {
     let config = env::var_os("XDG_CONFIG_HOME").filter(|path| !path.is_empty()).map(PathBuf::from);
     let config = config.or_else(|| env::home_dir().map(|home| home.join(".config")));
-    Ok(config.context("you have no home directory; set TCX_HOME")?.join("tcx"))
+    config.unwrap_or_else(|| "/.config".into()).join("tcx")
 }
 
 #[cfg(test)]

@@ -5,10 +5,10 @@ use std::{sync::Arc, time::Duration};
 use tcx_pki::{Digest, Peer, Result, Role, refusal};
 use tcx_proto::{
     Reply,
-    common::{Attestation, BindRequest, Binding, Chain, Empty, Nonce, Signed, Version},
+    common::{BindRequest, Binding, Chain, Empty, Nonce, Signed, Version},
     deploy::{
         Announcement, EnrolRequest, Enrolment, GrantId, GrantList, HostList, ListGrantsRequest,
-        PutGrantRequest,
+        PutGrantRequest, RootVmRequest,
         deploy_server::{Deploy, DeployServer},
     },
     reply,
@@ -21,7 +21,7 @@ use crate::Service;
 
 const MAX_REQUEST: usize = 8 << 20;
 /// Evidence with its certificates, or less.
-const MAX_STRANGERS_REQUEST: usize = 64 << 10;
+const MAX_STRANGERS_REQUEST: usize = 512 << 10;
 
 /// Connections that have shown no certificate. Members' have places of their own.
 const MAX_STRANGERS: usize = 256;
@@ -119,9 +119,9 @@ impl Deploy for Api {
         self.run(request, Service::enrol).await
     }
 
-    async fn attest_root_vm(&self, request: Request<Attestation>) -> Reply<Chain> {
-        self.run(request, |service, session, attestation| {
-            Ok(Chain { certificates: service.attest_root_vm(session, &attestation.try_into()?)? })
+    async fn attest_root_vm(&self, request: Request<RootVmRequest>) -> Reply<Chain> {
+        self.run(request, |service, session, request| {
+            Ok(Chain { certificates: service.attest_root_vm(session, request)? })
         })
         .await
     }

@@ -56,7 +56,7 @@ impl Service {
         self.transact(|tables| {
             let host = standing(tables.host(&root_vm.subject.name)?)?;
             require!(
-                vm.chip == host.chip,
+                Some(vm.chip.to_string()) == host.chip,
                 WrongHost,
                 "the VM runs on another chip than its Root VM, of host {}",
                 host.name
@@ -224,7 +224,7 @@ impl Service {
 }
 
 fn require_unspent(tables: &dyn Tables, vm: &Attested, nonce: &[u8; 32]) -> Result<()> {
-    match tables.earlier_bind(nonce, vm.key.signing.id(), &vm.launch)? {
+    match tables.earlier_bind(nonce, vm.key.signing.id(), vm.launch)? {
         None => Ok(()),
         Some(Repeated::Nonce) => {
             Err(refusal!(ReplayedEvidence, "this evidence has been used for a bind already: it was replayed"))

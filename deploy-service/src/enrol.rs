@@ -54,20 +54,23 @@ impl Service {
             };
             let (owner, host) = match member {
                 Member::Owner => {
-                    require!(
-                        request.chip.is_empty(),
-                        BadToken,
-                        "this token is an owner's; use it with `tcx enrol`"
-                    );
+                    require!(!request.as_host, BadToken, "this token is an owner's; use it with `tcx enrol`");
                     (name.clone(), None)
                 }
                 Member::Host => {
                     require!(
-                        !request.chip.is_empty(),
+                        request.as_host,
                         BadToken,
                         "this token is a host's; use it with `tcx-host enrol`"
                     );
-                    add_host(tables, &name, fixed(&request.chip, "the chip's id")?)?;
+                    if tables.host(&name)?.is_none() {
+                        tables.put_host(&HostRow {
+                            name: name.clone(),
+                            chip: None,
+                            address: String::new(),
+                            revoked: false,
+                        })?;
+                    }
                     (name.host_owner()?, Some(issue(&self.authority.hosts, Role::Host, &name)?))
                 }
             };
@@ -99,7 +102,7 @@ impl Service {
 /// The host, if it is enrolled and not revoked.
 pub(crate) fn standing(host: Option<HostRow>) -> Result<HostRow> {
     let host = host.ok_or_else(|| {
-        refusal!(UnenrolledHost, "this chip belongs to no enrolled host; get a token with `tcx-deploy token host NAME`, and run `tcx-host enrol`")
+        refusal!(UnenrolledHost, "the host is not enrolled; get a token with `tcx-deploy token host NAME`, and run `tcx-host enrol`")
     })?;
     require!(
         !host.revoked,
@@ -132,23 +135,4 @@ fn check_name(tables: &dyn Tables, member: Member, name: &Name) -> Result<()> {
         }
     }
     Ok(())
-}
-
-/// A chip has one name for ever, so a revoked host cannot come back under another.
-fn add_host(tables: &dyn Tables, name: &Name, chip: [u8; 64]) -> Result<()> {
-    if let Some(known) = tables.host_with_chip(&chip)? {
-        let known = standing(Some(known))?.name;
-        require!(
-            known == *name,
-            NameTaken,
-            "this chip is enrolled as host {known}; get a token for that name"
-        );
-        return Ok(());
-    }
-    require!(
-        tables.host(name)?.is_none(),
-        NameTaken,
-        "host {name} is enrolled with another chip; get a token for another name"
-    );
-    tables.put_host(&HostRow { name: name.clone(), chip, address: String::new(), revoked: false })
 }

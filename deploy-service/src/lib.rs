@@ -19,6 +19,7 @@ use std::{
     time::{Duration, SystemTime},
 };
 
+use tcx_evidence::Acceptance;
 use tcx_pki::{Domain, Refusal, Result, Time, refusal};
 
 pub use master::MasterKey;
@@ -65,11 +66,9 @@ impl Service {
     ) -> Result<Self> {
         operator::check_address(address)?;
         let authority = Authority::found(clock().into())?;
-        let settings = Settings {
-            address: address.into(),
-            simulator_root: allow_sim.then(tcx_sim::root),
-            authority: authority.seal(&master)?,
-        };
+        let acceptance =
+            Acceptance { simulator_root: allow_sim.then(tcx_sim::root), ..Acceptance::default() };
+        let settings = Settings { address: address.into(), acceptance, authority: authority.seal(&master)? };
         let service =
             Self { store, master, authority: Arc::new(authority), clock, lifetimes: Lifetimes::default() };
         service.transact(|tables| {

@@ -1,9 +1,7 @@
 //! What the domain's operator does, on the service's own machine.
 
-use std::path::Path;
-
-use tcx_evidence::{GuestRole, MAX_VCPUS, Platform, Reference, launch_digests};
-use tcx_pki::{Digest, Name, Result, refusal, require};
+use tcx_evidence::{Acceptance, Platform, Reference};
+use tcx_pki::{Digest, Name, Result, encoding::to_json, refusal, require};
 
 use crate::{
     Service,
@@ -11,42 +9,55 @@ use crate::{
 };
 
 impl Service {
-    /// Accepts the two guests in `directory`, and gives the name of their release.
-    pub fn add_guests(&self, directory: &Path, platform: Platform) -> Result<String> {
-        require!(
-            platform == Platform::Sim,
-            Unsupported,
-            "this release measures guests only for the platform sim"
-        );
-        let mut references = Vec::new();
-        for (role, most_vcpus) in [(GuestRole::Agent, MAX_VCPUS), (GuestRole::RootVm, 1)] {
-            let digests =
-                launch_digests(&directory.join(role.to_string()).join("firmware.fd"), 1..=most_vcpus)?;
-            references.extend(digests.into_iter().map(|measurement| Reference {
-                platform,
-                role,
-                measurement,
-            }));
-        }
-        self.add_references(&references)
-    }
-
+    /// Gives the name of their release. A domain that does not accept the simulator leaves out its values.
     pub fn add_references(&self, references: &[Reference]) -> Result<String> {
+        let accepts_sim = self.settings()?.acceptance.simulator_root.is_some();
+        let references: Vec<_> = references
+            .iter()
+            .filter(|reference| accepts_sim || reference.platform != Platform::Sim)
+            .collect();
+        require!(
+            !references.is_empty(),
+            UntrustedPlatform,
+            "there are no values for hardware here, and this domain does not accept simulated guests; for development, create one with `tcx-deploy init --allow-sim`"
+        );
         let release =
             Digest::of(&references.iter().flat_map(|reference| reference.measurement.0).collect::<Vec<_>>())
                 .short();
         self.transact(|tables| {
-            require!(
-                crate::settings(tables)?.simulator_root.is_some() || references.iter().all(|reference| reference.platform != Platform::Sim),
-                UntrustedPlatform,
-                "this domain does not accept simulated guests; for development, create one with `tcx-deploy init --allow-sim`"
-            );
-            for reference in references {
-                tables.put_reference(&ReferenceRow { release: release.clone(), reference: reference.clone() })?;
+            for &reference in &references {
+                tables.put_reference(&ReferenceRow {
+                    release: release.clone(),
+                    reference: reference.clone(),
+                })?;
             }
-            self.audit(tables, "reference-add", "operator", format!("release={release} values={}", references.len()))
+            self.audit(
+                tables,
+                "reference-add",
+                "operator",
+                format!("release={release} values={}", references.len()),
+            )
         })?;
         Ok(release)
+    }
+
+    /// Changes which platforms are good enough, from the next attestation on.
+    pub fn accept(&self, change: impl FnOnce(&mut Acceptance)) -> Result<Acceptance> {
+        self.transact(|tables| {
+            let mut settings = crate::settings(tables)?;
+            let before = settings.acceptance.clone();
+            change(&mut settings.acceptance);
+            if settings.acceptance != before {
+                tables.put_settings(&settings)?;
+                self.audit(
+                    tables,
+                    "accept",
+                    "operator",
+                    String::from_utf8_lossy(&to_json(&settings.acceptance)?).into(),
+                )?;
+            }
+            Ok(settings.acceptance)
+        })
     }
 
     pub fn references(&self) -> Result<Vec<ReferenceRow>> {

@@ -2,23 +2,30 @@
 
 use std::time::SystemTime;
 
-use tcx_evidence::{Attestation, Attested, Expected, GuestRole, Purpose, References};
+use tcx_evidence::{Attestation, Attested, Chip, Expected, GuestRole, Purpose, References};
 use tcx_pki::{
-    Chain, Document, Result, Role, Subject,
+    Chain, Document, Name, Result, Role, Subject,
     encoding::fixed,
-    statements::{RootVmList, SignedTime},
+    refusal, require,
+    statements::{RootVmList, SignedTime, Voucher},
 };
-use tcx_proto::common::Signed;
+use tcx_proto::{common::Signed, deploy::RootVmRequest, required};
 use tcx_transport::Session;
 
-use crate::{Service, authority::lasting, enrol::standing, store::Tables};
+use crate::{
+    Service,
+    authority::lasting,
+    enrol::standing,
+    store::{HostRow, Tables},
+};
 
 impl Service {
-    pub(crate) fn attest_root_vm(&self, session: &Session, attestation: &Attestation) -> Result<Chain> {
+    pub(crate) fn attest_root_vm(&self, session: &Session, request: RootVmRequest) -> Result<Chain> {
+        let attestation = &required(request.attestation, "evidence")?.try_into()?;
         let attested =
             self.verify(attestation, GuestRole::RootVm, Purpose::Certify { session: &session.binding })?;
         let certified = self.transact(|tables| {
-            let host = standing(tables.host_with_chip(&attested.chip)?)?.name;
+            let host = self.vouching_host(tables, &attested, &request.voucher)?;
             let (key, now) = (attested.key.signing, self.now());
             let validity = lasting(now, self.lifetimes.root_vm);
             tables.put_root_vm(key.id(), &host, validity.until, now)?;
@@ -36,9 +43,39 @@ impl Service {
             self.authority.root_vms.issue(&Subject::new(Role::RootVm, host), key, validity)
         });
         // A stranger could fill the audit log with these.
-        certified.inspect_err(|refusal| {
-            tracing::warn!("refused the Root VM of chip {}: {refusal}", hex::encode(&attested.chip[..8]))
-        })
+        certified
+            .inspect_err(|refusal| tracing::warn!("refused the Root VM of chip {}: {refusal}", attested.chip))
+    }
+
+    /// The enrolled host that says that this is its Root VM. Its first one fixes its chip, and a chip
+    /// has one name for ever, so a revoked host cannot come back under another.
+    fn vouching_host(&self, tables: &dyn Tables, root_vm: &Attested, voucher: &[u8]) -> Result<Name> {
+        let voucher = self
+            .domain()
+            .open::<Voucher>(voucher, self.now())
+            .ok()
+            .filter(|voucher| voucher.root_vm == root_vm.key.signing.id());
+        let host = standing(
+            voucher.map(|voucher| tables.host(&voucher.signer.subject.name)).transpose()?.flatten(),
+        )?;
+        let (name, chip) = (host.name.clone(), root_vm.chip.to_string());
+        if let Some(known) = &host.chip {
+            require!(
+                *known == chip,
+                UnenrolledHost,
+                "this chip belongs to no enrolled host: host {name} has another; enrol this one under a name of its own"
+            );
+            return Ok(name);
+        }
+        if let (Chip::One(_), Some(other)) = (&root_vm.chip, tables.host_with_chip(&chip)?) {
+            return Err(refusal!(
+                NameTaken,
+                "this chip is enrolled as host {}; enrol it under that name",
+                standing(Some(other))?.name
+            ));
+        }
+        self.audit(tables, "chip", &name, format!("chip={chip}"))?;
+        tables.put_host(&HostRow { chip: Some(chip), ..host }).map(|()| name)
     }
 
     pub(crate) fn verify(
@@ -85,9 +122,5 @@ impl Service {
 
 fn references(tables: &dyn Tables) -> Result<References> {
     let values = tables.references()?.into_iter().map(|row| row.reference).collect();
-    Ok(References {
-        version: References::VERSION,
-        simulator_root: crate::settings(tables)?.simulator_root,
-        values,
-    })
+    Ok(References { version: References::VERSION, acceptance: crate::settings(tables)?.acceptance, values })
 }

@@ -4,7 +4,7 @@ mod sqlite;
 
 use std::fmt;
 
-use tcx_evidence::Reference;
+use tcx_evidence::{Acceptance, Reference};
 use tcx_pki::{Digest, Name, Result, Time, refusal, statements::Mode};
 
 pub use sqlite::Sqlite;
@@ -43,7 +43,7 @@ pub trait Tables {
     /// In order of name.
     fn hosts(&self) -> Result<Vec<HostRow>>;
     fn host(&self, name: &Name) -> Result<Option<HostRow>>;
-    fn host_with_chip(&self, chip: &[u8; 64]) -> Result<Option<HostRow>>;
+    fn host_with_chip(&self, chip: &str) -> Result<Option<HostRow>>;
     fn put_host(&self, row: &HostRow) -> Result<()>;
 
     /// Also forgets those that have expired.
@@ -56,7 +56,12 @@ pub trait Tables {
     fn put_grant(&self, row: &GrantRow) -> Result<()>;
 
     /// The earlier bind that has one of these values.
-    fn earlier_bind(&self, nonce: &[u8; 32], key: Digest, launch: &[u8; 32]) -> Result<Option<Repeated>>;
+    fn earlier_bind(
+        &self,
+        nonce: &[u8; 32],
+        key: Digest,
+        launch: Option<[u8; 32]>,
+    ) -> Result<Option<Repeated>>;
     fn put_bind(&self, row: &BindRow) -> Result<()>;
 
     fn append(&self, event: &Event) -> Result<()>;
@@ -67,7 +72,7 @@ pub trait Tables {
 
 pub struct Settings {
     pub address: String,
-    pub simulator_root: Option<Digest>,
+    pub acceptance: Acceptance,
     /// Encrypted.
     pub authority: Vec<u8>,
 }
@@ -102,7 +107,8 @@ pub struct TokenRow {
 #[derive(Clone, Debug)]
 pub struct HostRow {
     pub name: Name,
-    pub chip: [u8; 64],
+    /// From its first Root VM's evidence.
+    pub chip: Option<String>,
     pub address: String,
     pub revoked: bool,
 }
@@ -137,7 +143,7 @@ pub struct GrantedImage {
 
 pub struct BindRow {
     pub key: Digest,
-    pub launch: [u8; 32],
+    pub launch: Option<[u8; 32]>,
     pub nonce: [u8; 32],
     pub grant: Digest,
     pub mode: Mode,

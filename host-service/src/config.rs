@@ -7,9 +7,11 @@ use std::{
 };
 
 use serde::{Deserialize, Deserializer, de::Error};
+use tcx_evidence::{Platform, measure::CpuModel};
+use tcx_hardware::QuoteService;
 use tcx_pki::{Result, refusal, require};
 
-use crate::platform::Platform;
+use crate::collateral::Sources;
 
 pub const DEFAULT_PATH: &str = "/etc/tcx/host.toml";
 
@@ -19,7 +21,14 @@ const MAX_SOCKET_PATH: usize = 107;
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Config {
-    pub platform: Platform,
+    /// The hardware that is found, if unset.
+    pub platform: Option<Platform>,
+    #[serde(default)]
+    pub vcpu_type: CpuModel,
+    #[serde(default)]
+    pub quote_service: QuoteService,
+    #[serde(default)]
+    pub collateral: Sources,
     #[serde(default = "default::state_dir")]
     pub state_dir: PathBuf,
     #[serde(default = "default::run_dir")]
@@ -83,6 +92,13 @@ impl Config {
             Malformed,
             "address is set and listen is not: owners would find nobody there"
         );
+        let models = CpuModel::released();
+        require!(
+            models.contains(&config.vcpu_type),
+            Malformed,
+            "vcpu_type must be one of {}",
+            models.map(|model| model.to_string()).join(", ")
+        );
         require!(config.default_memory_mib > 0, Malformed, "default_memory_mib must not be zero");
         require!(!config.boot_timeout.is_zero(), Malformed, "boot_timeout must not be zero");
         Ok(config)
@@ -114,7 +130,7 @@ mod default {
     }
 
     pub fn guests() -> PathBuf {
-        "/usr/share/tcx/guests".into()
+        tcx_hardware::release::INSTALLED.into()
     }
 
     pub fn qemu() -> PathBuf {
@@ -147,8 +163,8 @@ mod tests {
     }
 
     #[test]
-    fn only_the_platform_has_no_default() {
-        assert!(Config::parse("").unwrap_err().message.contains("platform"));
+    fn the_simulator_is_never_the_default() {
+        assert_eq!(Config::parse("").unwrap().platform, None);
         let config = sim("").unwrap();
         assert_eq!(config.socket(), Path::new("/run/tcx/host.sock"));
         assert_eq!(
@@ -173,6 +189,8 @@ mod tests {
             "address = \"a:1\"",
             "boot_timeout = \"soon\"",
             "boot_timeout = 0",
+            "vcpu_type = \"EPYC-Rome\"",
+            "quote_service = \"4050\"",
             &long,
         ] {
             let key = line.split(' ').next().unwrap();

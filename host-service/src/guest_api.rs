@@ -5,12 +5,13 @@
 
 use std::{sync::Arc, time::Duration};
 
-use tcx_pki::{Result, refusal};
+use tcx_evidence::Platform;
+use tcx_pki::{Digest, Document, Result, refusal, require, statements::Voucher};
 use tcx_proto::{
     Reply,
-    common::{Empty, Nonce, Signed, Version},
+    common::{Empty, Evidence, Nonce, Signed, Version},
     guest_host::{
-        LaunchData, Progress,
+        KeyId, LaunchData, Progress,
         guest_host_server::{GuestHost, GuestHostServer},
         progress::State,
     },
@@ -27,7 +28,7 @@ use crate::{
     vsock::{Connection, Listener},
 };
 
-const MAX_MESSAGE: usize = 16 * 1024;
+const MAX_MESSAGE: usize = 128 * 1024;
 
 #[derive(Clone, Copy)]
 struct Limits {
@@ -108,6 +109,34 @@ impl GuestHost for Service {
         reply(self.host.deploy.time(request.into_inner()).await)
     }
 
+    async fn endorse(&self, request: Request<Evidence>) -> Reply<Evidence> {
+        let (evidence, record) = (request.into_inner(), self.vm.record());
+        if record.platform == Platform::Sim {
+            return reply(Ok(evidence));
+        }
+        self.pace.wait().await;
+        let may_have_owner = record.guest == Guest::Agent && record.ready;
+        reply(
+            async {
+                Ok(self
+                    .host
+                    .collateral
+                    .complete(evidence.try_into()?, self.host.deploy.now(), may_have_owner)
+                    .await?
+                    .into())
+            }
+            .await,
+        )
+    }
+
+    async fn vouch(&self, request: Request<KeyId>) -> Reply<Signed> {
+        reply(
+            voucher(self.vm.record().guest, &request.get_ref().id)
+                .and_then(|voucher| self.host.credential.sign(&voucher))
+                .map(|envelope| Signed { envelope }),
+        )
+    }
+
     async fn report(&self, request: Request<Progress>) -> Reply<Empty> {
         self.pace.wait().await;
         let recorded = match request.into_inner().state {
@@ -117,6 +146,11 @@ impl GuestHost for Service {
         };
         reply(recorded.map(|()| Empty {}))
     }
+}
+
+fn voucher(guest: Guest, key: &[u8]) -> Result<Voucher> {
+    require!(guest == Guest::RootVm, WrongRole, "the host vouches only for its Root VM");
+    Ok(Voucher { version: Voucher::VERSION, root_vm: Digest::from_slice(key)? })
 }
 
 /// Lets callers through one at a time, an interval apart.
@@ -143,6 +177,11 @@ mod tests {
 
     use super::*;
     use crate::socket;
+
+    #[test]
+    fn a_container_vm_gets_no_voucher() {
+        assert!(voucher(Guest::RootVm, &[1; 32]).is_ok() && voucher(Guest::Agent, &[1; 32]).is_err());
+    }
 
     #[tokio::test]
     async fn a_guest_gets_no_more_connections_than_its_limit_and_no_faster() {

@@ -10,13 +10,15 @@ use tcx_client::HostIdentity;
 use tcx_pki::{Credential, Result, Token};
 
 use crate::{
-    config::Config, deploy::DeployLink, error::During, platform::Processor, root_vm::RootVm, user::User,
+    collateral::Collateral, config::Config, deploy::DeployLink, error::During, platform::Processor,
+    root_vm::RootVm, user::User,
 };
 
 pub struct Host {
     pub config: Config,
     pub credential: Credential,
     pub processor: Processor,
+    pub collateral: Collateral,
     pub user: User,
     pub deploy: DeployLink,
     pub root_vm: RootVm,
@@ -24,15 +26,16 @@ pub struct Host {
 
 pub async fn enrol(config: &Config, token: &Token) -> Result<()> {
     private_directory(&config.state_dir)?;
-    let processor = Processor::open(config.platform, &config.state_dir)?;
-    let identity = HostIdentity::enrol(token, &processor.chip_id(), &identity_dir(config)).await?;
+    // A token is not spent on a host that could launch nothing.
+    Processor::open(config)?;
+    let identity = HostIdentity::enrol(token, &identity_dir(config)).await?;
     println!("This host is enrolled in domain {}.", identity.credential.domain.id().short());
     Ok(())
 }
 
 impl Host {
     pub fn load(config: Config) -> Result<Self> {
-        let processor = Processor::open(config.platform, &config.state_dir)?;
+        let processor = Processor::open(&config)?;
         let identity = HostIdentity::load(&identity_dir(&config))?;
         Ok(Self {
             user: User::named(&config.qemu_user)?,
@@ -40,6 +43,7 @@ impl Host {
             credential: identity.credential,
             root_vm: RootVm::default(),
             processor,
+            collateral: Collateral::open(&config)?,
             config,
         })
     }

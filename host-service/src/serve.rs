@@ -26,7 +26,6 @@ use crate::{
     error::During,
     fleet::Fleet,
     host::{Host, private_directory},
-    platform::Platform,
     process::Identity,
     root_vm, socket,
 };
@@ -60,8 +59,11 @@ pub async fn serve(config: Config) -> Result<()> {
         announcer.deploy.announce(announcer.config.address.as_deref().unwrap_or_default()).await
     });
 
-    let caveat = if config.platform == Platform::Sim { " (simulated: not confidential)" } else { "" };
-    tracing::info!("serving {} on platform {}{caveat}", config.socket().display(), config.platform);
+    tracing::info!(
+        "serving {} on platform {}",
+        config.socket().display(),
+        host.processor.platform().describe()
+    );
     root_vm::keep_alive(&host, async {
         tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} }
     })

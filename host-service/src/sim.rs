@@ -12,7 +12,7 @@ use std::{
 };
 
 use prost::Message;
-use tcx_evidence::launch_digest;
+use tcx_evidence::measure::{CpuModel, GUEST_FEATURES, SnpFirmware};
 use tcx_pki::{Digest, Result, Secret};
 use tcx_proto::{common::Evidence, ports::HostPort};
 use tcx_sim::{Chip, Guest};
@@ -66,10 +66,6 @@ impl Simulator {
         Ok(Self { seed: Secret::from_slice(&bytes).map_err(|e| e.context(path.display()))? })
     }
 
-    pub fn chip_id(&self) -> [u8; 64] {
-        Chip::from_seed(&self.seed).id()
-    }
-
     /// The process for one VM. `firmware` is the open file that its QEMU is given.
     pub fn launcher(
         &self,
@@ -110,8 +106,9 @@ pub async fn run(arguments: Arguments) -> Result<()> {
         unsafe { (OwnedFd::from_raw_fd(arguments.listener), File::from_raw_fd(arguments.seed)) };
     let mut bytes = [0; 32];
     io::Read::read_exact(&mut seed, &mut bytes).during("read the chip's seed")?;
-    let guest = Chip::from_seed(&Secret::from_slice(&bytes)?)
-        .launch(launch_digest(&arguments.firmware, arguments.vcpus)?, arguments.host_data.0);
+    let firmware = SnpFirmware::parse(&fs::read(&arguments.firmware).during("read the firmware")?)?;
+    let measurement = firmware.digest(arguments.vcpus, &CpuModel::default(), GUEST_FEATURES, None)?;
+    let guest = Chip::from_seed(&Secret::from_slice(&bytes)?).launch(measurement, arguments.host_data.0);
 
     let listener = Listener::new(listener, arguments.cid)?;
     let slots = Arc::new(Semaphore::new(MAX_CONNECTIONS));
@@ -152,7 +149,7 @@ mod tests {
     #[test]
     fn a_state_directory_keeps_its_own_chip() {
         let (one, other) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
-        let chip = |dir: &tempfile::TempDir| Simulator::open(dir.path()).unwrap().chip_id();
+        let chip = |dir: &tempfile::TempDir| Simulator::open(dir.path()).unwrap().seed.expose().to_vec();
         assert_eq!(chip(&one), chip(&one));
         assert_ne!(chip(&one), chip(&other));
     }

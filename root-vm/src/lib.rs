@@ -7,12 +7,12 @@ mod service;
 
 use std::sync::{Arc, Mutex, PoisonError};
 
-use tcx_evidence::{Attestation, Attested, Expected, GuestRole, Purpose, References};
+use tcx_evidence::{Attestation, Attested, Chip, Expected, GuestRole, Purpose, References};
 use tcx_guest::{Guest, pid1::or_stop, renewal_pause, vsock};
 use tcx_pki::{Code, Credential, Peer, Result, Role, refusal, require};
 use tcx_proto::{
     common::{Empty, Version},
-    deploy::deploy_client::DeployClient,
+    deploy::{RootVmRequest, deploy_client::DeployClient},
     exit::Stop,
     ports,
     root_vm::root_vm_server::RootVmServer,
@@ -44,7 +44,7 @@ pub struct RootVm {
 #[derive(Clone)]
 struct Standing {
     references: Arc<References>,
-    chip: [u8; 64],
+    chip: Chip,
 }
 
 impl RootVm {
@@ -58,9 +58,11 @@ impl RootVm {
         let (mut deploy, session) = self.deploy(None).await?;
         let purpose = Purpose::Certify { session: &session.binding };
         let attestation = self.guest.attest(purpose).await?;
-        let chain =
-            ask(DEPLOY, deploy.attest_root_vm(tcx_proto::common::Attestation::from(attestation.clone())))
-                .await?;
+        let request = RootVmRequest {
+            attestation: Some(attestation.clone().into()),
+            voucher: self.guest.voucher().await?,
+        };
+        let chain = ask(DEPLOY, deploy.attest_root_vm(request)).await?;
 
         let references = self.references(&mut deploy).await?;
         let chip = references.verify(&attestation, self.expected(GuestRole::RootVm, purpose))?.chip;
@@ -84,8 +86,8 @@ impl RootVm {
             .ok_or_else(|| refusal!(Unavailable, "the Root VM has not been attested yet"))?;
         let attested = match standing.references.verify(attestation, self.expected(GuestRole::Agent, purpose))
         {
-            // The operator may have added a release since the last renewal.
-            Err(refusal) if refusal.code == Code::UnknownMeasurement => {
+            // The operator may have added a release, or changed what is accepted, since the last renewal.
+            Err(refusal) if !matches!(refusal.code, Code::BadEvidence | Code::ReplayedEvidence) => {
                 standing.references = self.references(&mut self.deploy(None).await?.0).await?;
                 *self.standing() = Some(standing.clone());
                 standing.references.verify(attestation, self.expected(GuestRole::Agent, purpose))

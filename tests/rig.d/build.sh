@@ -14,20 +14,22 @@ build_parts() {
 }
 
 build_tcx() {
-    local built=$RIG_TARGET/x86_64-unknown-linux-gnu/debug name debug=()
+    local built=$RIG_TARGET/x86_64-unknown-linux-gnu/debug name debug=() suffix=
     if [[ ${TCX_RIG_NO_BUILD:-} != 1 ]]; then
         as_invoker env --chdir="$TCX_CHECKOUT" CARGO_TARGET_DIR="$RIG_TARGET" \
             cargo build --workspace --bins
     fi
-    for name in tcx tcx-deploy tcx-host containerd-shim-tcx-v2 tcx-agent-sim tcx-root-vm-sim; do
+    for name in tcx tcx-deploy tcx-host containerd-shim-tcx-v2 tcx-{agent,root-vm}{,-sim}; do
         [[ -x $built/$name ]] || die "$built/$name is missing: run cargo build --workspace --bins"
-        [[ $name == *-sim ]] || add_program "$built/$name"
+        [[ $name == tcx-agent* || $name == tcx-root-vm* ]] || add_program "$built/$name"
     done
 
+    TCX_PLATFORM=${TCX_PLATFORM:-$("$built/tcx" doctor --print-platform)}
+    [[ $TCX_PLATFORM != sim ]] || suffix=-sim
     [[ ${TCX_DEBUG_GUEST:-} != 1 ]] || debug=(--debug)
-    TCX_GUESTS=$("$TCX_CHECKOUT/guest-image/build" "${debug[@]}" \
-        --agent "$built/tcx-agent-sim" --root-vm "$built/tcx-root-vm-sim")
-    export TCX_GUESTS
+    TCX_GUESTS=$("$TCX_CHECKOUT/guest-image/build" "${debug[@]}" --platform "$TCX_PLATFORM" \
+        --agent "$built/tcx-agent$suffix" --root-vm "$built/tcx-root-vm$suffix")
+    export TCX_GUESTS TCX_PLATFORM
     hold "$TCX_GUESTS"
 }
 

@@ -1,14 +1,18 @@
 # shellcheck shell=bash
 # The rig's domain, its host and its tenant.
+source "$TCX_CHECKOUT/tests/rig.d/hardware.sh"
 
 start_tcx() {
-    export TCX_PLATFORM=sim TCX_DEPLOY_STATE=$TCX_RIG_STATE/deploy TCX_HOST_STATE=$TCX_RIG_STATE/host
+    export TCX_DEPLOY_STATE=$TCX_RIG_STATE/deploy TCX_HOST_STATE=$TCX_RIG_STATE/host
     # A copy, which tests may change.
-    cp -rL "$TCX_GUESTS" "$TCX_RIG_STATE/guests"
+    mkdir "$TCX_RIG_STATE/guests"
+    cp -rL "$TCX_GUESTS" "$TCX_RIG_STATE/guests/$TCX_PLATFORM"
     chmod -R u+w,a+rX "$TCX_RIG_STATE/guests"
     export TCX_GUESTS=$TCX_RIG_STATE/guests
     install -m 755 "$TCX_CHECKOUT/tests/rig.d/qemu" /usr/local/bin/rig-qemu
+    install -m 666 /dev/null /run/rig-qemu-last
 
+    is_simulated || reach_vendor
     start_domain deploy 7443
     enrol_host host 7444
     start_host host
@@ -21,8 +25,13 @@ start_tcx() {
 
 # start_domain NAME PORT: creates the domain of $TCX_DEPLOY_STATE, and serves it.
 start_domain() {
-    tcx-deploy init --address "127.0.0.1:$2" --allow-sim &>/dev/null
-    tcx-deploy reference add --platform sim "$TCX_GUESTS" >/dev/null
+    if is_simulated; then
+        tcx-deploy init --address "127.0.0.1:$2" --allow-sim &>/dev/null
+    else
+        tcx-deploy init --address "127.0.0.1:$2" >/dev/null
+        accept_any_firmware >/dev/null
+    fi
+    tcx-deploy reference add "$TCX_GUESTS" >/dev/null
     start_daemon "$1" tcx-deploy serve --listen "127.0.0.1:$2"
     await_daemon "$1" grep -q "serving domain" "$TCX_RIG_STATE/log/$1.log"
 }
@@ -32,7 +41,7 @@ enrol_host() {
     local state=$TCX_RIG_STATE/$1 debug=false
     [[ ${TCX_DEBUG_GUEST:-} != 1 ]] || debug=true
     cat >"$state.toml" <<END
-platform = "sim"
+platform = "$TCX_PLATFORM"
 state_dir = "$state"
 run_dir = "$state/run"
 guests = "$TCX_GUESTS"

@@ -40,19 +40,20 @@ test_the_secret_is_nowhere_on_the_host() {
 }
 
 test_ps_and_attest() {
-    local grant id
+    local grant id verdict="Verified: confidential" is_confidential=true
+    ! is_simulated || verdict="simulated: not confidential" is_confidential=false
     sealed attested
     grant=$(tcx grant "$REGISTRY/attested" -- sleep 600)
     id=$(docker run -d --name web --runtime tcx "$REGISTRY/attested")
     assert_contains "$(tcx ps | grep "^${id::12}" | xargs)" "host tenant granted"
-    assert_contains "$(tcx ps)" "simulated: not confidential"
+    ! is_simulated || assert_contains "$(tcx ps)" "$verdict"
 
     tcx attest web >checklist
     assert_eq "platform measurement Root owner mode image grant" "$(awk '/^\[ ok \]/ { print $4 }' checklist | xargs)"
-    assert_contains "$(tail -n 1 checklist)" "simulated: not confidential"
+    assert_contains "$(tail -n 1 checklist)" "$verdict"
     # As from another machine: over the network alone.
     TCX_HOST_SOCKET=/nowhere tcx attest --json --grant "${grant::12}" "${id::8}" >report
-    assert_eq "true false sim granted tenant $grant" \
+    assert_eq "true $is_confidential $TCX_PLATFORM granted tenant $grant" \
         "$(jq -r '[.ok, .confidential, .platform, .mode, .owner, .grant] | join(" ")' report)"
 
     exits 1 tcx attest web --grant 0123456789abcdef >failed

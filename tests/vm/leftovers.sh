@@ -11,6 +11,7 @@ test_the_check_sees_a_running_vm() {
     for part in qemu-system vhost-device containerd-shim veth /merged "vms/$id"; do
         assert_contains "$(leftovers)" "$part"
     done
+    ! is_simulated || assert_contains "$(leftovers)" security-processor
 }
 
 test_a_killed_qemu() {

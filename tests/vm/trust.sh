@@ -34,7 +34,7 @@ test_an_initrd_or_a_shim() {
     have_image
     qemu_arguments -initrd /etc/passwd
     refused_without_keys "the firmware refused an initrd" "$IMAGE"
-    qemu_arguments -shim "$TCX_GUESTS/agent/kernel"
+    qemu_arguments -shim "$TCX_GUESTS/$TCX_PLATFORM/agent/kernel"
     refused_without_keys "the firmware refused a shim" "$IMAGE"
 }
 
@@ -53,29 +53,32 @@ test_a_changed_block_in_the_root() {
 
 test_a_host_of_another_domain() {
     have_image
-    export TCX_DEPLOY_STATE=$PWD/deploy
-    start_domain foreign-deploy 7453
+    own_domain foreign 7453
     enrol_host foreign 7454
     use_host foreign
     refused_without_keys "this host is in another domain" "$IMAGE"
 }
 
 test_a_root_vm_on_an_unenrolled_host() {
+    only_simulated "it needs two chips"
     have_image
+    # The host's identity is copied to another machine.
     enrol_host moved 7455
-    # The identity is now on another chip.
-    rm "$TCX_RIG_STATE/moved/sim-chip.seed"
+    cp "$TCX_HOST_STATE/identity/identity.json" "$TCX_RIG_STATE/moved/identity/"
+    sed -i '/^address/d' "$TCX_RIG_STATE/moved.toml"
+    echo 'address = "127.0.0.1:7444"' >>"$TCX_RIG_STATE/moved.toml"
     use_host moved
     refused_without_keys "belongs to no enrolled host" "$IMAGE"
 }
 
 test_a_root_vm_on_a_revoked_host() {
-    have_image
+    local IMAGE=$REGISTRY/doomed
+    own_domain doomed 7457
     enrol_host doomed 7456
     use_host doomed
-    tcx grant "$IMAGE" --logs host --host doomed -- sleep 600 >grant
-    docker run -d --name app --runtime tcx --annotation "io.tcx.grant=$(<grant)" "$IMAGE"
-    tcx grant revoke "$(<grant)"
+    sealed doomed
+    tcx grant "$IMAGE" --host doomed -- sleep 600
+    docker run -d --name app --runtime tcx "$IMAGE"
     tcx attest app
 
     tcx-deploy host revoke doomed

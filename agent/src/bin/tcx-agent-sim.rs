@@ -3,5 +3,5 @@
 use tcx_guest::{pid1, simulated::Simulated};
 
 fn main() {
-    pid1::run(|host| Box::new(Simulated(host)), tcx_agent::main)
+    pid1::run(|host| Ok(Box::new(Simulated(host))), tcx_agent::main)
 }

@@ -29,14 +29,10 @@ impl FromStr for Expiry {
         if text == "never" {
             return Ok(Self::Never);
         }
-        let time = || {
-            humantime::parse_rfc3339_weak(text)
-                .or_else(|_| humantime::parse_rfc3339(&format!("{text}T00:00:00Z")))
-        };
-        let expiry = time()
-            .map(|time| Self::At(time.into()))
-            .or_else(|_| humantime::parse_duration(text).map(Self::After));
-        expiry.map_err(|_| "give a duration such as 30d, a time in UTC such as 2030-01-31 or 2030-01-31T12:00:00Z, or never")
+        let expiry = text.parse().map(Self::At).or_else(|_| humantime::parse_duration(text).map(Self::After));
+        expiry.map_err(
+            |_| "give a duration such as 30d, a time such as 2030-01-31 or 2030-01-31T12:00:00Z, or never",
+        )
     }
 }
 
@@ -51,7 +47,8 @@ mod tests {
         assert_eq!(at("1h 5s"), Ok(Some(3705)));
         assert_eq!(at("1970-01-02"), Ok(Some(86400)));
         assert_eq!(at("1970-01-02T00:00:07Z"), Ok(Some(86407)));
-        for bad in ["", "30", "soon", "-1d", "1970-13-01", "1970-01-02T00:00:07+02:00"] {
+        assert_eq!(at("1970-01-02T02:00:07+02:00"), Ok(Some(86407)));
+        for bad in ["", "30", "soon", "-1d", "1970-13-01", "1970-01-02T00:00:07"] {
             assert!(at(bad).is_err(), "{bad}");
         }
     }

@@ -1,9 +1,9 @@
 //! Checking a running VM from afar, with fresh evidence and on nobody's word.
 
 use serde::Serialize;
-use tcx_evidence::{Attestation, Attested, Expected, GuestRole, Purpose};
+use tcx_evidence::{Attestation, Attested, Check, Expected, GuestRole, Outcome, Purpose};
 use tcx_pki::{
-    Code, Digest, Name, Peer, Refusal, Result, Role, Time, random, refusal, require,
+    Code, Digest, Name, Peer, Result, Role, Time, random, refusal, require,
     statements::{Mode, Receipt},
 };
 use tcx_proto::{
@@ -24,24 +24,6 @@ pub struct Expectation {
     /// An id, or its first digits. If unset, any grant of the owner's will do.
     pub grant: Option<String>,
     pub image: Option<Digest>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Outcome {
-    Pass,
-    Fail,
-    /// It stands on a check that failed.
-    Skipped,
-}
-
-#[derive(Debug, Serialize)]
-pub struct Check {
-    pub name: &'static str,
-    pub result: Outcome,
-    pub detail: String,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub code: Option<Code>,
 }
 
 /// The verdict. A field is set only once the evidence for it has been verified.
@@ -89,14 +71,13 @@ pub async fn attest(
             Err(refusal),
         ),
     }
-    let skipped = |name| Check { name, result: Outcome::Skipped, detail: "not checked".into(), code: None };
     report.checks = CHECKS
         .map(|name| {
             report
                 .checks
                 .iter()
                 .position(|check| check.name == name)
-                .map_or_else(|| skipped(name), |at| report.checks.swap_remove(at))
+                .map_or_else(|| Check::skipped(name), |at| report.checks.swap_remove(at))
         })
         .into();
     report.ok = report.checks.iter().all(|check| check.result == Outcome::Pass);
@@ -184,12 +165,7 @@ impl Report {
     }
 
     fn record(&mut self, name: &'static str, result: Result<String>) {
-        self.checks.push(match result {
-            Ok(detail) => Check { name, result: Outcome::Pass, detail, code: None },
-            Err(Refusal { code, message }) => {
-                Check { name, result: Outcome::Fail, detail: message, code: Some(code) }
-            }
-        });
+        self.checks.push(Check::new(name, result));
     }
 }
 

@@ -57,7 +57,7 @@ struct Stored {
 
 impl Identity {
     pub async fn enrol(token: &Token, dir: &Path) -> Result<Self> {
-        Stored::create(token, &[], dir).await?.owner()
+        Stored::create(token, false, dir).await?.owner()
     }
 
     pub fn load(dir: &Path) -> Result<Self> {
@@ -71,8 +71,8 @@ impl Identity {
 }
 
 impl HostIdentity {
-    pub async fn enrol(token: &Token, chip: &[u8], dir: &Path) -> Result<Self> {
-        Stored::create(token, chip, dir).await?.host()
+    pub async fn enrol(token: &Token, dir: &Path) -> Result<Self> {
+        Stored::create(token, true, dir).await?.host()
     }
 
     pub fn load(dir: &Path) -> Result<Self> {
@@ -82,7 +82,7 @@ impl HostIdentity {
 
 impl Stored {
     /// The file is opened first, so that a token is not spent on keys that cannot be kept.
-    async fn create(token: &Token, chip: &[u8], dir: &Path) -> Result<Self> {
+    async fn create(token: &Token, as_host: bool, dir: &Path) -> Result<Self> {
         let path = dir.join(FILE);
         require!(
             !path.exists(),
@@ -95,7 +95,7 @@ impl Stored {
         let mut file = NamedTempFile::new_in(dir).map_err(unwritable)?;
 
         let key = SigningKey::generate();
-        let (domain, enrolment) = enrol(token, &key, chip).await?;
+        let (domain, enrolment) = enrol(token, &key, as_host).await?;
         let stored = Self {
             version: VERSION,
             deploy_address: token.address.clone(),

@@ -1,16 +1,29 @@
 //! Verification and measurement of attestation evidence.
 //!
-//! [`References::verify`] is the one verifier. It yields an [`Attested`], which nothing else
-//! can make, and which every later step of a key's release takes as its argument.
+//! ```text
+//! Evidence ─ Acceptance::appraise ─► Appraisal ─ References::verify ─► Attested
+//!            is it genuine, and is                is it our guest, in our
+//!            the platform good enough?            domain, for this purpose?
+//! ```
+//!
+//! Nothing else can make an [`Attested`], and every later step of a key's release takes one.
 #![forbid(unsafe_code)]
 
+mod acceptance;
+mod appraisal;
 mod binding;
-mod measure;
+mod evidence;
+pub mod input;
+pub mod measure;
 mod references;
 pub mod snp;
+pub mod tdx;
 mod verify;
 
+pub use acceptance::Acceptance;
+pub use appraisal::{Appraisal, Check, Chip, Claims, Outcome};
 pub use binding::{Purpose, host_data};
-pub use measure::{MAX_VCPUS, Measurement, launch_digest, launch_digests};
+pub use evidence::{Evidence, Format};
+pub use measure::{MAX_VCPUS, Measurement};
 pub use references::{GuestRole, Platform, Reference, References};
-pub use verify::{Attestation, Attested, Evidence, Expected, Format};
+pub use verify::{Attestation, Attested, Expected};

@@ -1,11 +1,11 @@
 //! What a domain accepts.
 
-use std::fmt;
+use std::{fmt, str::FromStr};
 
 use serde::{Deserialize, Serialize};
-use tcx_pki::{Digest, Document, Role};
+use tcx_pki::{Document, Refusal, Role, refusal};
 
-use crate::Measurement;
+use crate::{Acceptance, Measurement};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -16,6 +16,8 @@ pub enum Platform {
 }
 
 impl Platform {
+    pub const ALL: [Self; 3] = [Self::Snp, Self::Tdx, Self::Sim];
+
     /// The words for every place that shows a verdict.
     pub fn describe(self) -> &'static str {
         match self {
@@ -29,6 +31,15 @@ impl Platform {
 impl fmt::Display for Platform {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.serialize(f)
+    }
+}
+
+impl FromStr for Platform {
+    type Err = Refusal;
+
+    fn from_str(text: &str) -> Result<Self, Refusal> {
+        let found = Self::ALL.into_iter().find(|platform| platform.to_string().eq_ignore_ascii_case(text));
+        found.ok_or_else(|| refusal!(Malformed, "{text:?} is not a platform; write snp, tdx or sim"))
     }
 }
 
@@ -57,8 +68,7 @@ pub struct Reference {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct References {
     pub version: u32,
-    /// The digest of the simulator's root key, in a domain that was created to accept it.
-    pub simulator_root: Option<Digest>,
+    pub acceptance: Acceptance,
     pub values: Vec<Reference>,
 }
 

@@ -1,114 +1,202 @@
-//! SEV-SNP attestation reports (the SNP firmware ABI's ATTESTATION_REPORT structure).
+//! AMD SEV-SNP attestation reports.
 //!
-//! Fields are read from, and the signature is checked on, the bytes as they arrived: a
-//! re-encoding would let changes to reserved bytes pass.
+//! `sev` verifies a re-encoding of the report, under any root, with no dates. So here fields are
+//! read from, and the signature is checked on, the bytes as they arrived.
 
-use std::ops::Range;
+mod chain;
+mod product;
+mod report;
 
-use ring::signature::{ECDSA_P384_SHA384_FIXED, UnparsedPublicKey};
-use tcx_pki::{Digest, Result, Time, encoding::fixed, refusal, require};
-use x509_parser::prelude::*;
+pub use chain::{HARDWARE_ID_OID, PROVIDER_OID, certificate_table, crl_expiry, is_leaf, leaf_expiry};
+pub use product::{Product, Tcb};
+pub use report::*;
+use serde_json::json;
+use tcx_pki::{Code, Result, Time, refusal, require};
 
-pub const REPORT_LENGTH: usize = 0x4a0;
+use self::chain::Chain;
+use crate::{Acceptance, Appraisal, Chip, Evidence, Platform};
 
-pub const VERSION: Range<usize> = 0x00..0x04;
-pub const POLICY: Range<usize> = 0x08..0x10;
-pub const VMPL: Range<usize> = 0x30..0x34;
-pub const SIGNATURE_ALGORITHM: Range<usize> = 0x34..0x38;
-pub const REPORT_DATA: Range<usize> = 0x50..0x90;
-pub const MEASUREMENT: Range<usize> = 0x90..0xc0;
-pub const HOST_DATA: Range<usize> = 0xc0..0xe0;
-pub const REPORT_ID: Range<usize> = 0x140..0x160;
-pub const CHIP_ID: Range<usize> = 0x1a0..0x1e0;
-pub const SIGNED: Range<usize> = 0..0x2a0;
-/// The signature's two integers: little-endian, each in a 72-byte field.
-pub const SIGNATURE_R: Range<usize> = 0x2a0..0x2d0;
-pub const SIGNATURE_S: Range<usize> = 0x2e8..0x318;
+const CHECKS: [&str; 10] = [
+    "format",
+    "signature",
+    "chain",
+    "endorsement",
+    "revocation",
+    "debug",
+    "migration",
+    "vmpl",
+    "firmware",
+    "chip",
+];
 
-pub const ECDSA_P384_SHA384: u32 = 1;
-pub const POLICY_MIGRATION_AGENT: u64 = 1 << 18;
-pub const POLICY_DEBUG: u64 = 1 << 19;
-
-/// The VCEK extension that holds the chip's id.
-pub const HARDWARE_ID_OID: [u64; 9] = [1, 3, 6, 1, 4, 1, 3704, 1, 4];
-
-/// A report that the first of three certificates signed, in a chain that holds together.
-/// Whether its root is one to trust is the caller's decision.
-pub struct SignedReport<'a> {
-    bytes: &'a [u8; REPORT_LENGTH],
-    /// The digest of the root's SubjectPublicKeyInfo.
-    pub root: Digest,
+pub(crate) fn appraise(evidence: &Evidence, acceptance: &Acceptance, now: Time) -> Appraisal {
+    let mut appraisal = Appraisal::new(Platform::Snp, &CHECKS);
+    check(&mut appraisal, evidence, acceptance, now);
+    appraisal
 }
 
-impl<'a> SignedReport<'a> {
-    /// `certificates` are the VCEK, the ASK and the ARK.
-    pub fn verify(report: &'a [u8], certificates: &[Vec<u8>], now: Time) -> Result<Self> {
-        let bytes = report.try_into().map_err(|_| {
-            refusal!(BadEvidence, "the report has {} bytes, not {REPORT_LENGTH}", report.len())
-        })?;
-        let [vcek, ask, ark] = certificates else {
-            return Err(refusal!(
-                BadEvidence,
-                "the evidence has {} certificates, not the VCEK, ASK and ARK",
-                certificates.len()
-            ));
-        };
-        let (vcek, ask, ark) = (parse(vcek, "VCEK", now)?, parse(ask, "ASK", now)?, parse(ark, "ARK", now)?);
-        for (name, subject, issuer) in [("VCEK", &vcek, &ask), ("ASK", &ask, &ark)] {
-            require!(
-                issuer.is_ca() && subject.verify_signature(Some(issuer.public_key())).is_ok(),
-                BadEvidence,
-                "the {name} was not signed by its issuer"
-            );
-        }
+fn check(out: &mut Appraisal, evidence: &Evidence, acceptance: &Acceptance, now: Time) -> Option<()> {
+    let report = out.step("format", Report::parse(&evidence.report), |report| {
+        format!("SEV-SNP report, version {}", report.version())
+    })?;
+    out.claims = Some(report.claims());
+    out.details.extend([
+        ("report_version", json!(report.version())),
+        ("policy", json!(report.policy())),
+        ("vmpl", json!(report.vmpl())),
+    ]);
 
-        let report = Self { bytes, root: Digest::of(ark.public_key().raw) };
-        let version = u32::from_le_bytes(report.field(VERSION)?);
-        require!(
-            (2..=5).contains(&version),
-            UnsupportedVersion,
-            "the report has version {version}, and tcx reads 2 to 5"
-        );
-        require!(
-            u32::from_le_bytes(report.field(SIGNATURE_ALGORITHM)?) == ECDSA_P384_SHA384,
-            BadEvidence,
-            "the report is not signed with ECDSA P-384"
-        );
-        let signature: Vec<u8> = [SIGNATURE_R, SIGNATURE_S]
-            .into_iter()
-            .flat_map(|part| bytes[part].iter().rev().copied())
-            .collect();
-        UnparsedPublicKey::new(&ECDSA_P384_SHA384_FIXED, &vcek.public_key().subject_public_key.data)
-            .verify(&bytes[SIGNED], &signature)
-            .map_err(|_| refusal!(BadEvidence, "the report's signature is wrong"))?;
+    let signer = report.signer().map_or("key", Signer::name);
+    let leaf = out.step("signature", chain::signer_of(&report, &evidence.certificates), |_| {
+        format!("signed by the {signer}")
+    })?;
+    let chain = Chain::build(leaf, &evidence.certificates, acceptance.simulator_root, now);
+    let chain = out.step("chain", chain, |chain| match chain.is_simulated {
+        true => Platform::Sim.describe().into(),
+        false => format!("it leads to AMD's root for {}", chain.product),
+    })?;
+    out.platform = if chain.is_simulated { Platform::Sim } else { Platform::Snp };
+    let tcb = report.tcb(chain.product);
+    out.details.extend([
+        ("product", json!(chain.product)),
+        ("signing_key", json!(signer.to_lowercase())),
+        ("tcb", json!(tcb)),
+    ]);
+    let chip = out.step("endorsement", endorsed_chip(&report, &chain), |_| {
+        format!("the {signer} is for this product, chip and firmware")
+    })?;
 
-        // Turin's certificates hold only the id's first 8 bytes.
-        let is_hardware_id = |extension: &&X509Extension<'_>| {
-            extension.oid.iter().is_some_and(|arcs| arcs.eq(HARDWARE_ID_OID))
-        };
-        let hardware_id =
-            vcek.extensions().iter().find(is_hardware_id).map_or(&[][..], |extension| extension.value);
-        require!(
-            matches!(hardware_id.len(), 8 | 64) && bytes[CHIP_ID].starts_with(hardware_id),
-            BadEvidence,
-            "the report names another chip than the certificate that signed it"
-        );
-        Ok(report)
+    match &evidence.collateral[..] {
+        [] => out.lapse(
+            "revocation",
+            !acceptance.require_crl,
+            "there is no CRL from AMD",
+            Code::MissingCollateral,
+            "let the host reach AMD's key service, or give it a bundle",
+        ),
+        crl => out.record(
+            "revocation",
+            chain
+                .check_crl(crl, now)
+                .map(|until| format!("nothing is revoked, by a CRL that lasts until {until}")),
+        ),
     }
-
-    pub fn field<const N: usize>(&self, range: Range<usize>) -> Result<[u8; N]> {
-        fixed(self.bytes.get(range).unwrap_or_default(), "a field of the report")
+    check_guest(out, &report, acceptance);
+    check_firmware(out, &report, &chain, acceptance);
+    match &chip {
+        Chip::One(_) => out.record("chip", Ok(chip.to_string())),
+        Chip::Fleet(provider) => out.lapse(
+            "chip",
+            acceptance.allow_unnamed_chip,
+            &format!("the report names no chip, only the provider {provider:?}"),
+            Code::UntrustedPlatform,
+            "unmask the chip id, or see `tcx-deploy accept --unnamed-chip`",
+        ),
     }
+    out.chip = Some(chip);
+    Some(())
 }
 
-fn parse<'a>(der: &'a [u8], name: &str, now: Time) -> Result<X509Certificate<'a>> {
-    let Ok(([], certificate)) = X509Certificate::from_der(der) else {
-        return Err(refusal!(BadEvidence, "the {name} is not a DER certificate"));
-    };
+/// Compares what AMD certified with what the report says.
+fn endorsed_chip(report: &Report<'_>, chain: &Chain) -> Result<Chip> {
+    let product = chain.product;
     require!(
-        certificate.validity().is_valid_at(now.calendar().into()),
+        report.cpu().is_none_or(|(family, model)| Product::of(family, model) == Some(product)),
         BadEvidence,
-        "the {name} is not valid at {now}"
+        "the report's CPU is not a {product}, and its certificate is a {product}'s"
     );
-    Ok(certificate)
+    let (reported, certified) = (report.tcb(product), chain.certified_tcb()?);
+    require!(
+        reported == certified,
+        BadEvidence,
+        "the report has the firmware {reported}, and its certificate is for {certified}"
+    );
+    match (report.signer()?, chain.hardware_id(), chain.provider()) {
+        // A VCEK belongs to one chip, so it names the chip even when the report does not.
+        (Signer::Vcek, Some(id), _) => {
+            require!(
+                report.chip_id().is_none_or(|own| own == id),
+                BadEvidence,
+                "the report names another chip than the certificate that signed it"
+            );
+            Ok(Chip::One(id.into()))
+        }
+        (Signer::Vlek, None, Some(provider)) => {
+            Ok(report.chip_id().map_or(Chip::Fleet(provider), |id| Chip::One(id.into())))
+        }
+        (signer, ..) => Err(refusal!(
+            BadEvidence,
+            "the report says that a {} signed it, and its certificate is not one",
+            signer.name()
+        )),
+    }
+}
+
+fn check_guest(out: &mut Appraisal, report: &Report<'_>, acceptance: &Acceptance) {
+    for (name, bit, is_tolerated, fact) in [
+        (
+            "debug",
+            POLICY_DEBUG,
+            acceptance.allow_debug,
+            "the VM was launched with debugging on, so its host can read it",
+        ),
+        (
+            "migration",
+            POLICY_MIGRATION_AGENT,
+            false,
+            "the VM was launched with a migration agent, which can read it",
+        ),
+    ] {
+        match report.policy() & bit {
+            0 => out.record(name, Ok("off".into())),
+            _ => out.lapse(name, is_tolerated, fact, Code::DebugGuest, "launch it without"),
+        }
+    }
+    let fact = format!("the report was made at VMPL {}", report.vmpl());
+    match acceptance.vmpl {
+        Some(wanted) if wanted == report.vmpl() => out.record("vmpl", Ok(fact)),
+        wanted => out.lapse(
+            "vmpl",
+            wanted.is_none(),
+            &fact,
+            Code::BadEvidence,
+            &format!("it must be made at VMPL {}", wanted.unwrap_or(0)),
+        ),
+    }
+}
+
+fn check_firmware(out: &mut Appraisal, report: &Report<'_>, chain: &Chain, acceptance: &Acceptance) {
+    let product = chain.product;
+    // A guest that was launched before an update has been exposed to the older firmware.
+    let tcb = report.tcb(product).lowest(report.launch_tcb(product));
+    let fact = format!("the {product} has the firmware {tcb}");
+    out.tcb_status = Some(match acceptance.floors.get(&product) {
+        Some(floor) if tcb.meets(*floor) => {
+            out.record("firmware", Ok(fact));
+            "MeetsFloor".into()
+        }
+        Some(floor) => {
+            out.record(
+                "firmware",
+                Err(refusal!(
+                    OutdatedPlatform,
+                    "{fact}, and the floor is {floor}; update the host's BIOS and microcode"
+                )),
+            );
+            "BelowFloor".into()
+        }
+        None => {
+            let cure = format!(
+                "compare it with AMD's security bulletins, and set one with `tcx-deploy accept --floor {product}:{tcb}`"
+            );
+            out.lapse(
+                "firmware",
+                chain.is_simulated || !acceptance.require_floor,
+                &format!("{fact}, and no floor is set"),
+                Code::OutdatedPlatform,
+                &cure,
+            );
+            "NoFloor".into()
+        }
+    });
 }

@@ -5,14 +5,14 @@ use std::{
     time::Duration,
 };
 
-use tcx_evidence::{Attestation, Purpose, host_data};
+use tcx_evidence::{Attestation, Evidence, Purpose, host_data};
 use tcx_pki::{
     BoxKey, Chain, Credential, Digest, Domain, GuestKey, Peer, Result, Role, Secret, SigningKey, Time,
     refusal, require,
 };
 use tcx_proto::{
-    common::{Empty, Version},
-    guest_host::{Progress, guest_host_client::GuestHostClient, progress::State},
+    common::{self, Empty, Version},
+    guest_host::{KeyId, Progress, guest_host_client::GuestHostClient, progress::State},
     optional_digest,
     ports::HostPort,
 };
@@ -40,9 +40,8 @@ impl Guest {
     pub async fn start(host: Arc<dyn Host>, processor: Box<dyn Processor>) -> Result<Self> {
         let launch = ask(WHO, service(&*host).await?.launch(Empty {})).await?;
         let (domain, pinned_grant) = (Domain::from_der(&launch.root)?, optional_digest(&launch.grant)?);
-        let own = processor.evidence(&[0; 64]).await?;
         require!(
-            own.host_data() == Some(&host_data(domain.id(), pinned_grant)),
+            processor.launch_data().await?.starts_with(&host_data(domain.id(), pinned_grant)),
             WrongDomain,
             "the VM was launched for another domain than the host now names"
         );
@@ -64,8 +63,23 @@ impl Guest {
     }
 
     pub async fn attest(&self, purpose: Purpose<'_>) -> Result<Attestation> {
-        let evidence = self.processor.evidence(&purpose.report_data(&self.key())).await?;
+        let bare = self.processor.evidence(&purpose.report_data(&self.key())).await?;
+        // This is the last evidence that can bind, and it has not left the VM yet.
+        if let Purpose::Bind { .. } = purpose {
+            self.processor.spend()?;
+        }
+        let endorsed =
+            ask(WHO, service(&*self.host).await?.endorse(common::Evidence::from(bare.clone()))).await?;
+        let evidence =
+            Evidence { certificates: endorsed.certificates, collateral: endorsed.collateral, ..bare };
         Ok(Attestation { key: self.key(), pinned_grant: self.pinned_grant, evidence })
+    }
+
+    /// The host's word that this guest is its Root VM.
+    pub async fn voucher(&self) -> Result<Vec<u8>> {
+        Ok(ask(WHO, service(&*self.host).await?.vouch(KeyId { id: self.signing.public().id().0.into() }))
+            .await?
+            .envelope)
     }
 
     /// Takes the Deploy Service's time, through the host.

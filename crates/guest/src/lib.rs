@@ -4,6 +4,7 @@
 //! built on it run unchanged in a VM and in a test.
 
 mod guest;
+pub mod hardware;
 pub mod pid1;
 pub mod simulated;
 pub mod vsock;
@@ -26,4 +27,10 @@ pub trait Host: Send + Sync {
 #[async_trait]
 pub trait Processor: Send + Sync {
     async fn evidence(&self, report_data: &[u8; 64]) -> Result<Evidence>;
+
+    /// HOST_DATA, or MRCONFIGID.
+    async fn launch_data(&self) -> Result<Vec<u8>>;
+
+    /// Marks all later evidence as a spent VM's, on a platform whose evidence does not name the launch.
+    fn spend(&self) -> Result<()>;
 }

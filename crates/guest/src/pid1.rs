@@ -15,7 +15,7 @@ const OPEN_FILES: u64 = 1 << 20;
 
 /// Sets the machine up and runs `main`, which returns only to stop the VM.
 pub fn run<F: Future<Output = Stop>>(
-    processor: impl FnOnce(Arc<dyn Host>) -> Box<dyn Processor>,
+    processor: impl FnOnce(Arc<dyn Host>) -> Result<Box<dyn Processor>>,
     main: impl FnOnce(Guest) -> F,
 ) -> ! {
     if std::process::id() != 1 {
@@ -31,7 +31,7 @@ pub fn run<F: Future<Output = Stop>>(
     stop(runtime.block_on(async {
         let started: Result<Guest> = async {
             let host: Arc<dyn Host> = Arc::new(Vsock::open()?);
-            Guest::start(host.clone(), processor(host)).await
+            Guest::start(host.clone(), or_stop(processor(host), Stop::NoProcessor)).await
         }
         .await;
         main(or_stop(started, Stop::NoHost)).await

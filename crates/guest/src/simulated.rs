@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use tcx_evidence::Evidence;
+use tcx_evidence::{Evidence, snp::Report};
 use tcx_pki::{Result, refusal, require};
 use tcx_proto::{Message, common, ports::HostPort};
 use tcx_transport::{CALL_TIMEOUT, deadline};
@@ -31,5 +31,13 @@ impl Processor for Simulated {
                 .try_into()
         };
         deadline(CALL_TIMEOUT, "the simulated processor", exchange).await
+    }
+
+    async fn launch_data(&self) -> Result<Vec<u8>> {
+        Ok(Report::parse(&self.evidence(&[0; 64]).await?.report)?.host_data().into())
+    }
+
+    fn spend(&self) -> Result<()> {
+        Ok(())
     }
 }

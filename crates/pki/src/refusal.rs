@@ -70,7 +70,9 @@ pub enum Code {
     NameTaken,
 
     BadEvidence,
+    MissingCollateral,
     UntrustedPlatform,
+    OutdatedPlatform,
     DebugGuest,
     UnknownMeasurement,
     ReplayedEvidence,

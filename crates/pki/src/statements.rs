@@ -1,4 +1,4 @@
-//! What the Deploy Service signs.
+//! What the Deploy Service and hosts sign.
 
 use std::fmt;
 
@@ -70,6 +70,18 @@ impl RootVmList {
         );
         Ok(root_vm)
     }
+}
+
+/// A host's word that the guest with this key is its Root VM.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Voucher {
+    pub version: u32,
+    pub root_vm: Digest,
+}
+
+impl Document for Voucher {
+    const KIND: &'static str = "voucher";
+    const SIGNER: Role = Role::Host;
 }
 
 /// Who drives a VM, and whether its host can read it.

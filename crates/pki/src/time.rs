@@ -2,10 +2,13 @@
 
 use std::{
     fmt,
+    str::FromStr,
     time::{Duration, SystemTime},
 };
 
 use serde::{Deserialize, Serialize};
+
+use crate::{Refusal, refusal};
 
 /// Seconds since 1970, UTC.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -45,5 +48,22 @@ impl fmt::Display for Time {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let at = self.calendar();
         write!(f, "{}T{:02}:{:02}:{:02}Z", at.date(), at.hour(), at.minute(), at.second())
+    }
+}
+
+/// RFC 3339, or a date alone for its first second in UTC.
+impl FromStr for Time {
+    type Err = Refusal;
+
+    fn from_str(text: &str) -> Result<Self, Refusal> {
+        let parse = |text: &str| {
+            ::time::OffsetDateTime::parse(text, &::time::format_description::well_known::Rfc3339).ok()
+        };
+        let seconds = parse(text)
+            .or_else(|| parse(&format!("{text}T00:00:00Z")))
+            .and_then(|at| at.unix_timestamp().try_into().ok());
+        seconds.map(Self).ok_or_else(|| {
+            refusal!(Malformed, "{text:?} is not a time; write one such as 2030-01-31T12:00:00Z")
+        })
     }
 }

@@ -42,8 +42,14 @@ impl From<Evidence> for common::Evidence {
     fn from(evidence: Evidence) -> Self {
         let format = match evidence.format {
             Format::Snp => "snp",
+            Format::Tdx => "tdx",
         };
-        Self { format: format.into(), report: evidence.report, certificates: evidence.certificates }
+        Self {
+            format: format.into(),
+            report: evidence.report,
+            certificates: evidence.certificates,
+            collateral: evidence.collateral,
+        }
     }
 }
 
@@ -53,14 +59,20 @@ impl TryFrom<common::Evidence> for Evidence {
     fn try_from(message: common::Evidence) -> Result<Self> {
         let format = match message.format.as_str() {
             "snp" => Format::Snp,
+            "tdx" => Format::Tdx,
             _ => {
                 return Err(refusal!(
                     UntrustedPlatform,
-                    "this release verifies only evidence in the SEV-SNP format"
+                    "this release verifies only SEV-SNP and TDX evidence; upgrade tcx"
                 ));
             }
         };
-        Ok(Self { format, report: message.report, certificates: message.certificates })
+        Ok(Self {
+            format,
+            report: message.report,
+            certificates: message.certificates,
+            collateral: message.collateral,
+        })
     }
 }
 

@@ -9,6 +9,7 @@ pub enum Stop {
     NoHost = 0x32,
     Refused = 0x33,
     Panic = 0x34,
+    NoProcessor = 0x35,
 }
 
 /// What QEMU's exit status says about the guest, if the guest chose it.
@@ -52,6 +53,10 @@ pub fn explain(qemu_status: i32) -> Option<Refusal> {
         ),
         0x33 => refusal!(GuestFailed, "the guest was refused a certificate"),
         0x34 => refusal!(GuestFailed, "the guest's first process panicked; run a debug guest to see why"),
+        0x35 => refusal!(
+            GuestFailed,
+            "the guest found no SEV-SNP or TDX to attest it; run `tcx doctor`, and check that the guest images are this platform's"
+        ),
         _ => return None,
     })
 }
@@ -62,7 +67,8 @@ mod tests {
 
     #[test]
     fn every_stop_has_a_message_of_its_own() {
-        let stops = [Stop::Setup, Stop::NoHost, Stop::Refused, Stop::Panic].map(|stop| stop as i32);
+        let stops = [Stop::Setup, Stop::NoHost, Stop::Refused, Stop::Panic, Stop::NoProcessor]
+            .map(|stop| stop as i32);
         let values: Vec<i32> = (0x10..=0x15).chain([0x20, 0x21]).chain(stops).collect();
         let messages: std::collections::HashSet<_> =
             values.iter().map(|value| explain(value * 2 + 1).unwrap().message).collect();

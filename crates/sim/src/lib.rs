@@ -13,9 +13,9 @@ use ring::{
     signature::{ECDSA_P384_SHA384_FIXED_SIGNING, EcdsaKeyPair},
 };
 use tcx_evidence::{Evidence, Format, Measurement, snp};
-use tcx_pki::{Result, Secret, random, refusal};
+use tcx_pki::{Result, Secret, Time, random, refusal};
 
-pub use chain::root;
+pub use chain::{crl, root};
 
 /// SMT allowed, and the bit that the ABI reserves as one: QEMU's default.
 const POLICY: u64 = 0x30000;
@@ -25,6 +25,7 @@ const REPORT_VERSION: u32 = 2;
 #[derive(Clone)]
 pub struct Chip {
     id: [u8; 64],
+    is_of_fleet: bool,
 }
 
 /// The processor's context for one launch.
@@ -37,17 +38,19 @@ pub struct Guest {
 struct Signer {
     key: EcdsaKeyPair,
     certificates: Vec<Vec<u8>>,
+    crl: Vec<u8>,
 }
 
 impl Chip {
     pub fn from_seed(seed: &Secret) -> Self {
         let mut id = [0; 64];
         id.copy_from_slice(seed.derive::<64>("tcx v1 simulated chip", &[]).expose());
-        Self { id }
+        Self { id, is_of_fleet: false }
     }
 
-    pub fn id(&self) -> [u8; 64] {
-        self.id
+    /// One that masks its id, and signs with a key that its provider's whole fleet has.
+    pub fn of_fleet() -> Self {
+        Self { id: [0; 64], is_of_fleet: true }
     }
 
     pub fn launch(&self, measurement: Measurement, host_data: [u8; 32]) -> Guest {
@@ -55,6 +58,7 @@ impl Chip {
         report[snp::VERSION].copy_from_slice(&REPORT_VERSION.to_le_bytes());
         report[snp::POLICY].copy_from_slice(&POLICY.to_le_bytes());
         report[snp::SIGNATURE_ALGORITHM].copy_from_slice(&snp::ECDSA_P384_SHA384.to_le_bytes());
+        report[snp::KEY_INFO.start] = u8::from(self.is_of_fleet) << 2;
         report[snp::MEASUREMENT].copy_from_slice(&measurement.0);
         report[snp::HOST_DATA].copy_from_slice(&host_data);
         report[snp::REPORT_ID].copy_from_slice(&random::<32>());
@@ -63,11 +67,11 @@ impl Chip {
     }
 
     fn signer(&self) -> Result<Signer> {
-        let (pkcs8, certificates) = chain::vcek(&self.id)
-            .map_err(|e| refusal!(Internal, "cannot make the simulator's certificates: {e}"))?;
+        let failed = |e| refusal!(Internal, "cannot make the simulator's certificates: {e}");
+        let (pkcs8, certificates) = chain::signer(self).map_err(failed)?;
         let key = EcdsaKeyPair::from_pkcs8(&ECDSA_P384_SHA384_FIXED_SIGNING, &pkcs8, &SystemRandom::new())
             .map_err(|e| refusal!(Internal, "cannot load the simulator's key: {e}"))?;
-        Ok(Signer { key, certificates })
+        Ok(Signer { key, certificates, crl: crl(Time(u64::MAX), false).map_err(failed)? })
     }
 }
 
@@ -86,7 +90,12 @@ impl Guest {
             report[field.clone()].copy_from_slice(big_endian);
             report[field].reverse();
         }
-        Ok(Evidence { format: Format::Snp, report, certificates: signer.certificates.clone() })
+        Ok(Evidence {
+            format: Format::Snp,
+            report,
+            certificates: signer.certificates.clone(),
+            collateral: signer.crl.clone(),
+        })
     }
 
     /// The same launch with one field of its reports changed, as other hardware or another

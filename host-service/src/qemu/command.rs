@@ -54,7 +54,7 @@ impl Plan {
                     "q35,memory-backend=ram,smm=off,sata=off,smbus=off,usb=off,vmport=off,i8042=off{properties}"
                 ),
             ),
-            ("-cpu", self.machine.cpu.into()),
+            ("-cpu", self.machine.cpu.clone()),
             ("-smp", self.vcpus.to_string()),
             ("-m", format!("{}M", self.memory_mib)),
             ("-object", format!("memory-backend-memfd,id=ram,size={}M,share=on", self.memory_mib)),
@@ -119,7 +119,7 @@ mod tests {
     fn plan() -> Plan {
         Plan {
             name: "tcx-a".into(),
-            machine: Machine { properties: Vec::new(), cpu: "max", objects: Vec::new() },
+            machine: Machine { properties: Vec::new(), cpu: "max".into(), objects: Vec::new() },
             memory_mib: 512,
             vcpus: 2,
             kvm: None,
@@ -173,7 +173,7 @@ mod tests {
     fn a_platform_adds_its_object_and_kvm_replaces_emulation() {
         let machine = Machine {
             properties: vec!["confidential-guest-support=c".into()],
-            cpu: "host",
+            cpu: "host".into(),
             objects: vec!["tdx-guest,id=c".into()],
         };
         let plan = Plan { machine, kvm: Some(16), ..plan() };

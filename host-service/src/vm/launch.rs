@@ -14,7 +14,7 @@ use crate::{
     error::During,
     guest_api,
     host::{Host, private_directory},
-    platform::{self, Processor},
+    platform::Processor,
     process::Launcher,
     qemu::{Plan, VsockDevice},
     socket, tap,
@@ -34,7 +34,7 @@ struct Image {
 /// Everything that is started goes into `parts` at once, so this may be dropped at any point.
 pub async fn start(host: &Arc<Host>, vm: &Arc<Vm>, parts: &mut Parts) -> Result<()> {
     let record = vm.record();
-    let image = Image::open(&host.config.guests.join(record.guest.name()))?;
+    let image = Image::open(&host.config.guests.join(record.platform.to_string()).join(record.guest.name()))?;
     let kernel_vsock = vsock::claim_cid()?;
     private_directory(&vm.dir)?;
     vm.update(|record| record.cid = kernel_vsock.as_ref().map(|(_, cid)| *cid))?;
@@ -44,9 +44,10 @@ pub async fn start(host: &Arc<Host>, vm: &Arc<Vm>, parts: &mut Parts) -> Result<
     guest_api::serve(host, vm, &mut parts.services)?;
 
     let host_data = tcx_evidence::host_data(host.credential.domain.id(), None);
-    let Processor::Simulated(simulator) = &host.processor;
-    let processor = simulator.launcher(&vm.vsock(), &image.firmware, record.size.vcpus, host_data)?;
-    parts.processes.start(Part::SecurityProcessor, processor, record.user, &vm.dir)?;
+    if let Processor::Simulated(simulator) = &host.processor {
+        let processor = simulator.launcher(&vm.vsock(), &image.firmware, record.size.vcpus, host_data)?;
+        parts.processes.start(Part::SecurityProcessor, processor, record.user, &vm.dir)?;
+    }
 
     let mut console = None;
     if host.config.debug {
@@ -55,10 +56,10 @@ pub async fn start(host: &Arc<Host>, vm: &Arc<Vm>, parts: &mut Parts) -> Result<
     }
     let plan = Plan {
         name: format!("tcx-{}", record.id),
-        machine: host.processor.machine(),
+        machine: host.processor.machine(host_data, &mut qemu, &vm.dir, record.user)?,
         memory_mib: record.size.memory_mib,
         vcpus: record.size.vcpus,
-        kvm: platform::kvm().map(|kvm| qemu.pass(kvm)),
+        kvm: host.processor.kvm()?.map(|kvm| qemu.pass(kvm)),
         firmware: qemu.pass(image.firmware),
         kernel: qemu.pass(image.kernel),
         cmdline: image.cmdline,

@@ -3,11 +3,11 @@
 use std::path::Path;
 
 use futures_util::future::{join_all, select_all};
+use tcx_evidence::Platform;
 use tcx_pki::{Refusal, Result, refusal};
 
 use super::Record;
 use crate::{
-    platform::Platform,
     process::{Ending, Launcher, Process},
     user::User,
 };

@@ -3,10 +3,11 @@
 use std::{collections::BTreeMap, fs, path::Path, time::SystemTime};
 
 use serde::{Deserialize, Serialize};
+use tcx_evidence::Platform;
 use tcx_pki::{Result, Time};
 use tcx_proto::host;
 
-use crate::{error::During, host::Host, platform::Platform, process::Identity, tap, user::User};
+use crate::{error::During, host::Host, process::Identity, tap, user::User};
 
 const FILE: &str = "vm.json";
 
@@ -60,7 +61,7 @@ impl Record {
         Self {
             id: id.into(),
             guest,
-            platform: host.config.platform,
+            platform: host.processor.platform(),
             size,
             user: host.user,
             created: SystemTime::now().into(),

@@ -5,6 +5,9 @@ source "$TCX_CHECKOUT/tests/rig.d/tcx.sh"
 
 run() { docker run --rm --runtime tcx "$@"; }
 
+# only_simulated REASON: on hardware, ends the case as skipped.
+only_simulated() { is_simulated || { echo "skipped: $1" && exit 0; }; }
+
 # await_root_vm HOST
 await_root_vm() { eventually grep -q "VM root-vm is attested" "$TCX_RIG_STATE/log/$1.log"; }
 
@@ -36,7 +39,7 @@ qemu_arguments() { printf '%s\n' "$@" >/run/rig-qemu-arguments; }
 
 # own_guest_file ROLE/NAME: prints its path. The case may change it; it is put back afterwards.
 own_guest_file() {
-    local file=$TCX_GUESTS/$1
+    local file=$TCX_GUESTS/$TCX_PLATFORM/$1
     [[ -e $file.saved ]] || mv "$file" "$file.saved"
     cp --remove-destination "$file.saved" "$file"
     echo "$file"
@@ -57,6 +60,14 @@ use_host() {
 stop_daemons() {
     kill "${daemon_pids[@]}"
     wait "${daemon_pids[@]}"
+}
+
+# own_domain NAME PORT: a domain and a tenant for this case alone, as a chip enrols once in each.
+own_domain() {
+    export TCX_DEPLOY_STATE=$PWD/deploy TCX_HOME=$PWD/tenant
+    trap stop_daemons EXIT
+    start_domain "$1-deploy" "$2"
+    tcx enrol "$(tcx-deploy token owner tenant)"
 }
 
 # Prints whatever exists of a container's VM. The one Root VM has a process of each of three kinds.

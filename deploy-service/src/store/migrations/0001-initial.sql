@@ -1,7 +1,7 @@
 CREATE TABLE settings (
     only_row INTEGER PRIMARY KEY CHECK (only_row = 1),
     address TEXT NOT NULL,
-    simulator_root TEXT,
+    acceptance TEXT NOT NULL,
     authority BLOB NOT NULL
 ) STRICT;
 
@@ -24,10 +24,11 @@ CREATE TABLE owners (name TEXT PRIMARY KEY, key TEXT NOT NULL) STRICT;
 
 CREATE TABLE hosts (
     name TEXT PRIMARY KEY,
-    chip BLOB NOT NULL UNIQUE,
+    chip TEXT,
     address TEXT NOT NULL,
     revoked INTEGER NOT NULL
 ) STRICT;
+CREATE INDEX hosts_by_chip ON hosts (chip);
 
 CREATE TABLE root_vms (
     key TEXT PRIMARY KEY,
@@ -55,7 +56,7 @@ CREATE INDEX granted_images_by_image ON granted_images (image);
 
 CREATE TABLE binds (
     key TEXT PRIMARY KEY,
-    launch BLOB NOT NULL UNIQUE,
+    launch BLOB UNIQUE,
     nonce BLOB NOT NULL UNIQUE,
     grant_id TEXT NOT NULL,
     mode TEXT NOT NULL,

@@ -3,7 +3,7 @@
 use rusqlite::{Connection, Params, Row, params, types::Type};
 use serde::de::DeserializeOwned;
 use tcx_evidence::Reference;
-use tcx_pki::{Digest, Name, Result, Time};
+use tcx_pki::{Digest, Name, Result, Time, encoding::to_json};
 
 use super::failed;
 use crate::store::{
@@ -48,14 +48,15 @@ impl Rows<'_> {
 
 impl Tables for Rows<'_> {
     fn settings(&self) -> Result<Option<Settings>> {
-        self.one("SELECT address, simulator_root, authority FROM settings", [], |row| {
-            Ok(Settings { address: row.get(0)?, simulator_root: text(row, 1)?, authority: row.get(2)? })
+        self.one("SELECT address, acceptance, authority FROM settings", [], |row| {
+            let acceptance = serde_json::from_str(&row.get::<_, String>(1)?).map_err(|e| unreadable(1, e))?;
+            Ok(Settings { address: row.get(0)?, acceptance, authority: row.get(2)? })
         })
     }
 
-    fn put_settings(&self, Settings { address, simulator_root, authority }: &Settings) -> Result<()> {
-        let simulator_root = simulator_root.map(|root| root.to_string());
-        self.run("REPLACE INTO settings VALUES (1, ?, ?, ?)", params![address, simulator_root, authority])
+    fn put_settings(&self, Settings { address, acceptance, authority }: &Settings) -> Result<()> {
+        let acceptance = String::from_utf8_lossy(&to_json(acceptance)?).into_owned();
+        self.run("REPLACE INTO settings VALUES (1, ?, ?, ?)", params![address, acceptance, authority])
             .map(drop)
     }
 
@@ -118,7 +119,7 @@ impl Tables for Rows<'_> {
         self.one(&format!("{HOSTS} WHERE name = ?"), [name.as_str()], host)
     }
 
-    fn host_with_chip(&self, chip: &[u8; 64]) -> Result<Option<HostRow>> {
+    fn host_with_chip(&self, chip: &str) -> Result<Option<HostRow>> {
         self.one(&format!("{HOSTS} WHERE chip = ?"), [chip], host)
     }
 
@@ -192,7 +193,12 @@ impl Tables for Rows<'_> {
         })
     }
 
-    fn earlier_bind(&self, nonce: &[u8; 32], key: Digest, launch: &[u8; 32]) -> Result<Option<Repeated>> {
+    fn earlier_bind(
+        &self,
+        nonce: &[u8; 32],
+        key: Digest,
+        launch: Option<[u8; 32]>,
+    ) -> Result<Option<Repeated>> {
         Ok(if self.exists("SELECT 1 FROM binds WHERE nonce = ?", [nonce])? {
             Some(Repeated::Nonce)
         } else if self.exists("SELECT 1 FROM binds WHERE key = ?", [key.to_string()])? {
@@ -242,8 +248,11 @@ fn host(row: &Row<'_>) -> rusqlite::Result<HostRow> {
 
 /// A column that holds a value as it is written in tcx's JSON.
 fn text<T: DeserializeOwned>(row: &Row<'_>, column: usize) -> rusqlite::Result<T> {
-    serde_json::from_value(row.get::<_, Option<String>>(column)?.into())
-        .map_err(|e| rusqlite::Error::FromSqlConversionFailure(column, Type::Text, e.into()))
+    serde_json::from_value(row.get::<_, Option<String>>(column)?.into()).map_err(|e| unreadable(column, e))
+}
+
+fn unreadable(column: usize, error: serde_json::Error) -> rusqlite::Error {
+    rusqlite::Error::FromSqlConversionFailure(column, Type::Text, error.into())
 }
 
 fn number(row: &Row<'_>, column: usize) -> rusqlite::Result<u64> {

@@ -2,9 +2,9 @@
 
 use tcx_client::{
     Identity,
-    attest::{Expectation, Outcome, Report, attest},
+    attest::{Expectation, Report, attest},
 };
-use tcx_evidence::Purpose;
+use tcx_evidence::{Outcome, Purpose};
 use tcx_pki::{Code, Digest, Role, SigningKey, Subject, Validity};
 use tcx_proto::{
     Reply,

@@ -131,6 +131,16 @@ async fn a_vm_binds_once_whatever_evidence_it_brings() {
     );
 }
 
+#[tokio::test]
+async fn a_vm_spends_itself_straight_after_its_binds_evidence_even_if_that_is_refused() {
+    let scene = Scene::new().await;
+    let launch = scene.host.agent_launch();
+    let vm = Vm::boot(launch.clone()).await.unwrap();
+    assert_eq!(*launch.reports.lock().unwrap(), (None, 1));
+    refused(vm.as_host().await.bind(scene.image.selector(Some(scene.image.id))).await, Code::NoGrant, "");
+    assert_eq!(*launch.reports.lock().unwrap(), (Some(2), 2));
+}
+
 #[tokio::test(flavor = "multi_thread")]
 async fn racing_binds_do_not_pass_a_grants_cap() {
     let scene = Scene::with(|terms| terms.max_binds = Some(2)).await;

@@ -4,8 +4,16 @@ use std::{collections::BTreeSet, process::Command};
 
 const PROGRAMS: [&str; 6] =
     ["tcx", "tcx-agent", "tcx-deploy", "tcx-host", "tcx-root-vm", "containerd-shim-tcx-v2"];
-const NOT_IN_A_GUEST: [&str; 7] =
-    ["tcx-image", "tcx-client", "tcx-sim", "reqwest", "oci-client", "rusqlite", "libsqlite3-sys"];
+const NOT_IN_A_GUEST: [&str; 8] = [
+    "tcx-image",
+    "tcx-client",
+    "tcx-sim",
+    "tcx-collateral",
+    "reqwest",
+    "oci-client",
+    "rusqlite",
+    "libsqlite3-sys",
+];
 
 fn dependencies(package: &str) -> BTreeSet<String> {
     let arguments =

@@ -9,7 +9,7 @@ use tcx_proto::deploy::{EnrolRequest, deploy_client::DeployClient};
 use tcx_sim::Chip;
 use tcx_transport::{ask, channel, tls};
 
-use crate::world::{HOUR, World, refused};
+use crate::world::{HOUR, Host, World, refused};
 
 async fn enrol(token: &Token) -> Result<Identity> {
     Identity::enrol(token, tempfile::tempdir().unwrap().path()).await
@@ -35,9 +35,9 @@ async fn a_token_of_the_wrong_kind_is_refused_and_not_spent() {
     let world = World::new().await;
     let (owner, host) = (world.token(Member::Owner, "alice"), world.token(Member::Host, "one"));
     refused(enrol(&host).await, Code::BadToken, "tcx-host enrol");
-    refused(HostIdentity::enrol(&owner, &[1; 64], world.dir.path()).await, Code::BadToken, "tcx enrol");
+    refused(HostIdentity::enrol(&owner, world.dir.path()).await, Code::BadToken, "tcx enrol");
     enrol(&owner).await.unwrap();
-    HostIdentity::enrol(&host, &[1; 64], world.dir.path()).await.unwrap();
+    HostIdentity::enrol(&host, world.dir.path()).await.unwrap();
 }
 
 #[tokio::test]
@@ -62,7 +62,7 @@ async fn enrolment_needs_the_key_in_this_very_session() {
         token: Some((&token.secret).into()),
         key: key.public().0.into(),
         proof: key.sign(Token::PROOF_KIND, &[0; 32]),
-        chip: Vec::new(),
+        as_host: false,
     };
     refused(
         ask("", DeployClient::new(channel(tls.io).await.unwrap()).enrol(request)).await,
@@ -98,13 +98,14 @@ async fn an_identity_is_never_overwritten() {
 async fn a_chip_has_one_name_for_ever() {
     let world = World::new().await;
     let [chip, other] = [(); 2].map(|()| Chip::from_seed(&Secret::random()));
-    world.enrol_host("one", &chip).await.unwrap();
-    world.enrol_host("one", &chip).await.unwrap();
-    refused(world.enrol_host("two", &chip).await, Code::NameTaken, "as host one");
-    refused(world.enrol_host("one", &other).await, Code::NameTaken, "another chip");
+    let start = async |name, chip: &Chip| Host::on(&world, name, chip.clone()).await;
+    start("one", &chip).await.unwrap();
+    start("one", &chip).await.unwrap();
+    refused(start("two", &chip).await, Code::NameTaken, "as host one");
+    refused(start("one", &other).await, Code::UnenrolledHost, "host one has another");
     world.service.revoke_host(&"one".parse().unwrap()).unwrap();
-    refused(world.enrol_host("one", &chip).await, Code::RevokedHost, "one");
-    refused(world.enrol_host("two", &chip).await, Code::RevokedHost, "one");
+    refused(start("one", &chip).await, Code::RevokedHost, "one");
+    refused(start("two", &chip).await, Code::RevokedHost, "one");
 }
 
 #[tokio::test]

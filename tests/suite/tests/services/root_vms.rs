@@ -3,12 +3,13 @@
 use std::sync::Arc;
 
 use tcx_evidence::{GuestRole, Measurement, Platform, Purpose, Reference, snp};
-use tcx_pki::{Code, Role};
+use tcx_pki::{Code, Role, Secret};
 use tcx_proto::{
     common::{Attestation, Nonce},
-    deploy::deploy_client::DeployClient,
+    deploy::{RootVmRequest, deploy_client::DeployClient},
     root_vm::{CertifyRequest, root_vm_client::RootVmClient},
 };
+use tcx_sim::Chip;
 use tcx_transport::{ask, tls};
 
 use crate::world::{AGENT, HOUR, Host, ROOT_VM, Scene, Upstream, Vm, World, refused};
@@ -51,8 +52,11 @@ async fn a_domain_accepts_the_simulator_only_if_it_was_created_to() {
     let world = World::empty(false).await;
     let reference = Reference { platform: Platform::Sim, role: GuestRole::RootVm, measurement: ROOT_VM };
     refused(world.service.add_references(&[reference]), Code::UntrustedPlatform, "--allow-sim");
-    let (_, _, launch) = Host::enrol(&world, "one").await;
-    refused(launch.root_vm().await, Code::UntrustedPlatform, "--allow-sim");
+    refused(
+        Host::on(&world, "one", Chip::from_seed(&Secret::random())).await,
+        Code::UntrustedPlatform,
+        "--allow-sim",
+    );
 }
 
 #[tokio::test]
@@ -81,8 +85,18 @@ async fn evidence_from_another_connection_is_a_replay() {
         let (first, session) = guest.upstream(role, None).await.unwrap();
         let attestation =
             Attestation::from(guest.attest(Purpose::Certify { session: &session.binding }).await.unwrap());
+        let voucher = guest.voucher().await.unwrap();
         let certify = async |channel, attestation| match role {
-            Role::Service => ask("", DeployClient::new(channel).attest_root_vm(attestation)).await,
+            Role::Service => {
+                ask(
+                    "",
+                    DeployClient::new(channel).attest_root_vm(RootVmRequest {
+                        attestation: Some(attestation),
+                        voucher: voucher.clone(),
+                    }),
+                )
+                .await
+            }
             _ => {
                 ask(
                     "",
@@ -131,7 +145,12 @@ async fn a_guest_belongs_to_the_domain_that_it_was_launched_for() {
         .await
         .unwrap();
     refused(
-        ask("", DeployClient::new(channel).attest_root_vm(Attestation::from(attestation))).await,
+        ask(
+            "",
+            DeployClient::new(channel)
+                .attest_root_vm(RootVmRequest { attestation: Some(attestation.into()), voucher: Vec::new() }),
+        )
+        .await,
         Code::WrongDomain,
         "launched for another domain",
     );
@@ -142,9 +161,23 @@ async fn a_root_vm_needs_an_enrolled_host_that_is_not_revoked() {
     let world = World::new().await;
     let (host, other) = (Host::start(&world, "one").await, Host::start(&world, "two").await);
     let mut stranger = host.root_vm_launch();
-    stranger.processor =
-        tcx_sim::Chip::from_seed(&tcx_pki::Secret::random()).launch(ROOT_VM, world.service.domain().id().0);
-    refused(stranger.root_vm().await, Code::UnenrolledHost, "tcx-host enrol");
+    stranger.processor = Chip::from_seed(&Secret::random()).launch(ROOT_VM, world.service.domain().id().0);
+    refused(stranger.root_vm().await, Code::UnenrolledHost, "belongs to no enrolled host");
+
+    let guest = host.root_vm_launch().guest().await.unwrap();
+    let mut by_an_owner = host.root_vm_launch();
+    by_an_owner.relays.credential = host.identity.owner.credential.clone();
+    refused(by_an_owner.root_vm().await, Code::UnenrolledHost, "tcx-host enrol");
+    for voucher in [Vec::new(), host.broken_root_vm().await.voucher().await.unwrap()] {
+        let (channel, session) = guest.upstream(Role::Service, None).await.unwrap();
+        let attestation =
+            Some(guest.attest(Purpose::Certify { session: &session.binding }).await.unwrap().into());
+        refused(
+            ask("", DeployClient::new(channel).attest_root_vm(RootVmRequest { attestation, voucher })).await,
+            Code::UnenrolledHost,
+            "tcx-host enrol",
+        );
+    }
 
     let deploy = other.identity.owner.deploy().await.unwrap();
     let before = deploy.root_vms(world.now()).await.unwrap();
@@ -152,7 +185,7 @@ async fn a_root_vm_needs_an_enrolled_host_that_is_not_revoked() {
     refused(host.root_vm.attest().await, Code::RevokedHost, "one");
     refused(host.root_vm_launch().root_vm().await, Code::RevokedHost, "one");
     let after = deploy.root_vms(world.now()).await.unwrap();
-    assert_eq!((before.keys.len(), after.keys.len()), (2, 1));
+    assert_eq!((before.keys.len(), after.keys.len()), (3, 1));
     assert!(after.number > before.number);
 }
 
@@ -191,4 +224,55 @@ async fn the_host_cannot_hold_a_guests_time_back() {
     assert!(deploy.root_vms(world.now()).await.unwrap().keys.is_empty());
     host.root_vm.attest().await.unwrap();
     host.vm().await;
+}
+
+#[tokio::test]
+async fn a_host_that_names_no_chip_needs_the_domains_consent_and_is_one_of_a_fleet() {
+    let world = World::new().await;
+    refused(Host::on(&world, "one", Chip::of_fleet()).await, Code::UntrustedPlatform, "--unnamed-chip");
+    world.service.accept(|acceptance| acceptance.allow_unnamed_chip = true).unwrap();
+    let (one, two) = (
+        Host::on(&world, "one", Chip::of_fleet()).await.unwrap(),
+        Host::on(&world, "two", Chip::of_fleet()).await.unwrap(),
+    );
+    for (host, is_of_fleet) in [(two, true), (Host::start(&world, "three").await, false)] {
+        let mut launch = host.agent_launch();
+        launch.relays = one.agent_launch().relays;
+        assert_eq!(
+            Vm::boot(launch).await.err().map(|refusal| refusal.code),
+            (!is_of_fleet).then_some(Code::WrongHost)
+        );
+    }
+    world.service.revoke_host(&"one".parse().unwrap()).unwrap();
+    refused(one.root_vm.attest().await, Code::RevokedHost, "one");
+}
+
+#[tokio::test]
+async fn a_vcek_names_the_chip_that_a_report_masks() {
+    let world = World::new().await;
+    let (host, other) = (Host::start(&world, "one").await, Host::start(&world, "two").await);
+    let mut masked = host.agent_launch().with(snp::CHIP_ID, &[0; 64]);
+    Vm::boot(masked.clone()).await.unwrap();
+    masked.relays = other.agent_launch().relays;
+    refused(Vm::boot(masked).await, Code::WrongHost, "another host's chip");
+}
+
+#[tokio::test]
+async fn the_domain_decides_which_platforms_are_good_enough() {
+    let scene = Scene::new().await;
+    let (service, mut launch) = (&scene.world.service, scene.host.agent_launch());
+    launch.relays.crl = Some(Vec::new());
+    refused(Vm::boot(launch.clone()).await, Code::MissingCollateral, "no CRL");
+    service.accept(|acceptance| acceptance.require_crl = false).unwrap();
+    let vm = Vm::boot(launch).await.unwrap();
+
+    service
+        .accept(|acceptance| acceptance.floors.extend([snp::Tcb::parse_floor("Milan:snp=1").unwrap()]))
+        .unwrap();
+    refused(
+        vm.as_host().await.bind(scene.image.selector(None)).await,
+        Code::OutdatedPlatform,
+        "the floor is",
+    );
+    refused(scene.host.root_vm.attest().await, Code::OutdatedPlatform, "the floor is");
 }

@@ -1,17 +1,17 @@
 //! A host: a chip, and the relays that the Host Service would give its guests.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use async_trait::async_trait;
 use tcx_client::{Deploy, HostIdentity};
-use tcx_evidence::{Evidence, Measurement, Purpose, host_data};
+use tcx_evidence::{Evidence, Measurement, Purpose, host_data, snp};
 use tcx_guest::{Guest, Processor};
-use tcx_pki::{Credential, Digest, Domain, Result, Role, Secret};
+use tcx_pki::{Credential, Digest, Domain, Result, Role, Secret, statements::Voucher};
 use tcx_proto::{
     Reply,
-    common::{Attestation, Empty, Nonce, Signed, Version},
-    deploy::deploy_client::DeployClient,
-    guest_host::{LaunchData, Progress, guest_host_server},
+    common::{self, Empty, Nonce, Signed, Version},
+    deploy::{RootVmRequest, deploy_client::DeployClient},
+    guest_host::{KeyId, LaunchData, Progress, guest_host_server},
     ports::HostPort,
     reply,
 };
@@ -42,6 +42,8 @@ pub enum Upstream {
 pub struct Launch {
     pub processor: tcx_sim::Guest,
     pub relays: Relays,
+    /// How many reports had been made when the guest spent itself, and how many in all.
+    pub reports: Arc<Mutex<(Option<u32>, u32)>>,
 }
 
 #[derive(Clone)]
@@ -51,28 +53,31 @@ pub struct Relays {
     pub upstream: Upstream,
     /// An answer to give to every question about the time.
     pub stale_time: Option<Signed>,
+    /// It signs the vouchers.
+    pub credential: Credential,
+    /// In place of the processor's own.
+    pub crl: Option<Vec<u8>>,
     deploy: Deploy,
 }
 
 impl Host {
     pub async fn start(world: &World, name: &str) -> Self {
-        let (chip, identity, launch) = Self::enrol(world, name).await;
-        Self { chip, identity, root_vm: launch.root_vm().await.unwrap(), relays: launch.relays }
+        Self::on(world, name, Chip::from_seed(&Secret::random())).await.unwrap()
     }
 
-    /// With the launch of its first Root VM.
-    pub async fn enrol(world: &World, name: &str) -> (Chip, HostIdentity, Launch) {
-        let chip = Chip::from_seed(&Secret::random());
-        let identity = world.enrol_host(name, &chip).await.unwrap();
+    pub async fn on(world: &World, name: &str, chip: Chip) -> Result<Self> {
+        let identity = world.enrol_host(name).await?;
         let relays = Relays {
             domain: world.service.domain().clone(),
             pinned_grant: None,
             upstream: Upstream::Deploy(world.address.clone()),
             stale_time: None,
+            credential: identity.credential.clone(),
+            crl: None,
             deploy: Deploy::connect(&world.address, &identity.credential).await.unwrap(),
         };
-        let launch = Launch::new(&chip, ROOT_VM, relays);
-        (chip, identity, launch)
+        let root_vm = Launch::new(&chip, ROOT_VM, relays.clone()).root_vm().await?;
+        Ok(Self { chip, identity, root_vm, relays })
     }
 
     pub fn root_vm_launch(&self) -> Launch {
@@ -94,8 +99,9 @@ impl Host {
         let guest = self.root_vm_launch().guest().await.unwrap();
         let (channel, session) = guest.upstream(Role::Service, None).await.unwrap();
         let attestation = guest.attest(Purpose::Certify { session: &session.binding }).await.unwrap();
-        let chain =
-            ask("", DeployClient::new(channel).attest_root_vm(Attestation::from(attestation))).await.unwrap();
+        let request =
+            RootVmRequest { attestation: Some(attestation.into()), voucher: guest.voucher().await.unwrap() };
+        let chain = ask("", DeployClient::new(channel).attest_root_vm(request)).await.unwrap();
         guest.adopt(chain.certificates, Role::RootVm).unwrap();
         Arc::new(guest)
     }
@@ -107,7 +113,11 @@ impl Host {
 
 impl Launch {
     fn new(chip: &Chip, measurement: Measurement, relays: Relays) -> Self {
-        Self { processor: chip.launch(measurement, host_data(relays.domain.id(), None)), relays }
+        Self {
+            processor: chip.launch(measurement, host_data(relays.domain.id(), None)),
+            relays,
+            reports: Arc::default(),
+        }
     }
 
     /// With one field of its reports changed.
@@ -129,7 +139,18 @@ impl Launch {
 #[async_trait]
 impl Processor for Launch {
     async fn evidence(&self, report_data: &[u8; 64]) -> Result<Evidence> {
+        self.reports.lock().unwrap().1 += 1;
         self.processor.evidence(report_data)
+    }
+
+    async fn launch_data(&self) -> Result<Vec<u8>> {
+        Ok(self.processor.evidence(&[0; 64])?.report[snp::HOST_DATA].into())
+    }
+
+    fn spend(&self) -> Result<()> {
+        let mut reports = self.reports.lock().unwrap();
+        reports.0 = Some(reports.1);
+        Ok(())
     }
 }
 
@@ -168,6 +189,19 @@ impl guest_host_server::GuestHost for Relays {
             Some(signed) => reply(Ok(signed.clone())),
             None => self.deploy.rpc.clone().time(request.into_inner()).await,
         }
+    }
+
+    async fn endorse(&self, request: Request<common::Evidence>) -> Reply<common::Evidence> {
+        let evidence = request.into_inner();
+        reply(Ok(common::Evidence {
+            collateral: self.crl.clone().unwrap_or(evidence.collateral),
+            ..evidence
+        }))
+    }
+
+    async fn vouch(&self, request: Request<KeyId>) -> Reply<Signed> {
+        let voucher = Voucher { version: 1, root_vm: Digest::from_slice(&request.get_ref().id).unwrap() };
+        reply(Ok(Signed { envelope: self.credential.sign(&voucher).unwrap() }))
     }
 
     async fn report(&self, _: Request<Progress>) -> Reply<Empty> {

@@ -21,7 +21,6 @@ use tcx_proto::common::{
     Selector,
     selector::{Choice, Stored},
 };
-use tcx_sim::Chip;
 use tempfile::TempDir;
 use tokio::net::TcpListener;
 pub use vm::{Vm, process};
@@ -97,9 +96,9 @@ impl World {
         Identity::enrol(&self.token(Member::Owner, name), &self.dir.path().join(name)).await.unwrap()
     }
 
-    pub async fn enrol_host(&self, name: &str, chip: &Chip) -> Result<HostIdentity> {
+    pub async fn enrol_host(&self, name: &str) -> Result<HostIdentity> {
         let token = self.service.token(Member::Host, name.parse()?, HOUR)?;
-        HostIdentity::enrol(&token, &chip.id(), tempfile::tempdir().unwrap().path()).await
+        HostIdentity::enrol(&token, tempfile::tempdir().unwrap().path()).await
     }
 
     /// How many binds were committed. Keys leave in no other way.

@@ -1,10 +1,12 @@
 //! `tcx-deploy`: the service, and its operator's commands. `docs/domain.md` describes them.
 
+mod accept;
+
 use std::{
     fs::DirBuilder,
     io::{self, Write},
     os::unix::fs::DirBuilderExt,
-    path::PathBuf,
+    path::{Path, PathBuf},
     process::ExitCode,
     sync::Arc,
     time::{Duration, SystemTime},
@@ -13,7 +15,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use clap::{Parser, Subcommand};
 use tcx_deploy::{MasterKey, Member, Service, store::Sqlite};
-use tcx_evidence::Platform;
+use tcx_hardware::release::Values;
 use tcx_pki::Name;
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -67,6 +69,8 @@ enum Command {
     /// The guest images that the domain accepts
     #[command(subcommand)]
     Reference(ReferenceCommand),
+    /// Show or change which genuine platforms are good enough
+    Accept(accept::Command),
     /// The enrolled hosts
     #[command(subcommand)]
     Host(HostCommand),
@@ -80,14 +84,11 @@ enum Command {
 
 #[derive(Subcommand)]
 enum ReferenceCommand {
-    /// Measure and accept the guests in DIR, and print their release's name
+    /// Accept a release beside the others, and print its name
     Add {
-        /// Holds agent/ and root-vm/
-        #[arg(value_name = "DIR")]
-        guests: PathBuf,
-        /// The platform that they were built for
-        #[arg(long, value_parser = |name: &str| serde_json::from_value::<Platform>(name.into()))]
-        platform: Platform,
+        /// The release's directory, or what `tcx measure` printed of it; - for standard input
+        #[arg(value_name = "PATH")]
+        release: PathBuf,
     },
     /// List the accepted measurements
     #[command(alias = "list")]
@@ -135,8 +136,8 @@ fn run(arguments: Arguments) -> Result<()> {
         Command::Token { member, name, expires } => {
             writeln!(out, "{}", *service.token(member, name, expires)?.expose())?
         }
-        Command::Reference(ReferenceCommand::Add { guests, platform }) => {
-            writeln!(out, "{}", service.add_guests(&guests, platform)?)?
+        Command::Reference(ReferenceCommand::Add { release }) => {
+            writeln!(out, "{}", service.add_references(&values(&release)?.references())?)?
         }
         Command::Reference(ReferenceCommand::Ls) => {
             for row in service.references()? {
@@ -155,10 +156,17 @@ fn run(arguments: Arguments) -> Result<()> {
         Command::Host(HostCommand::Ls) => {
             for host in service.hosts()? {
                 let state = if host.revoked { "revoked" } else { "enrolled" };
-                writeln!(out, "{}\t{state}\t{}\t{}", host.name, hex::encode(&host.chip[..8]), host.address)?;
+                writeln!(
+                    out,
+                    "{}\t{state}\t{:.32}\t{}",
+                    host.name,
+                    host.chip.as_deref().unwrap_or("-"),
+                    host.address
+                )?;
             }
         }
         Command::Host(HostCommand::Revoke { name }) => service.revoke_host(&name)?,
+        Command::Accept(command) => accept::run(command, &service, &mut out)?,
         Command::Audit { json } => audit(&service, json, &mut out)?,
     }
     Ok(())
@@ -193,6 +201,15 @@ impl Arguments {
     }
 }
 
+fn values(path: &Path) -> Result<Values> {
+    if path.is_dir() {
+        return Ok(Values::measure(path, None)?);
+    }
+    let text =
+        if path == Path::new("-") { io::read_to_string(io::stdin()) } else { std::fs::read_to_string(path) };
+    Ok(Values::parse(text.with_context(|| format!("cannot read {}", path.display()))?.as_bytes())?)
+}
+
 async fn serve(service: Service, listen: Option<String>) -> Result<()> {
     tracing_subscriber::fmt().with_writer(io::stderr).with_target(false).init();
     let settings = service.settings()?;
@@ -202,7 +219,7 @@ async fn serve(service: Service, listen: Option<String>) -> Result<()> {
         tokio::net::TcpListener::bind(&listen).await.with_context(|| format!("cannot listen on {listen}"))?;
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     tracing::info!("serving domain {} on {listen}", service.domain().id());
-    if settings.simulator_root.is_some() {
+    if settings.acceptance.simulator_root.is_some() {
         tracing::warn!("{SIM_WARNING}");
     }
     tokio::select! { () = service.listen(listener) => {}, _ = terminate.recv() => {}, _ = interrupt.recv() => {} }

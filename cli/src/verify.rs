@@ -1,0 +1,237 @@
+//! `tcx verify`: a saved report or quote, offline.
+
+use std::{
+    fs,
+    io::{self, Write},
+    path::{Path, PathBuf},
+    process::ExitCode,
+    time::SystemTime,
+};
+
+use anyhow::{Context, Result, ensure};
+use serde_json::json;
+use tcx_collateral::{Bundle, Need};
+use tcx_evidence::{
+    Acceptance, Appraisal, Evidence, Format, input,
+    snp::{Product, Tcb},
+    tdx::{self, TcbStatus},
+};
+use tcx_pki::{Time, require};
+
+use crate::{checklist, files};
+
+const SNP: &str = "SEV-SNP";
+const TDX: &str = "TDX";
+
+#[derive(clap::Args)]
+pub struct Command {
+    /// An SEV-SNP report or a TDX quote: raw, hex or base64; - for standard input
+    #[arg(long, value_name = "FILE")]
+    evidence: PathBuf,
+    /// AMD's certificates and CRL, in PEM or DER: files, or a directory
+    #[arg(long, value_name = "PATH", num_args = 1..)]
+    certs: Vec<PathBuf>,
+    /// Intel's collateral as JSON, AMD's CRL, or a bundle from `tcx collateral`
+    #[arg(long, value_name = "FILE")]
+    collateral: Option<PathBuf>,
+    /// Judge dates at this time [default: now]
+    #[arg(long, value_name = "RFC3339")]
+    at: Option<Time>,
+    /// Accept a VM that its host can read
+    #[arg(long)]
+    allow_debug: bool,
+    /// Require this launch digest or MRTD
+    #[arg(long, value_name = "HEX")]
+    measurement: Option<String>,
+    /// Require this report data, padded with zeros
+    #[arg(long, value_name = "HEX")]
+    report_data: Option<String>,
+    /// Print the verdict as JSON
+    #[arg(long)]
+    json: bool,
+
+    /// Require this VMPL
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(..=3), help_heading = SNP)]
+    vmpl: Option<u32>,
+    /// Require this firmware, as in Milan:snp=24,microcode=213; a product with no floor then fails
+    #[arg(long, value_name = "PRODUCT:LEVELS", value_parser = Tcb::parse_floor, help_heading = SNP)]
+    floor: Vec<(Product, Tcb)>,
+    /// Fail if there is no CRL
+    #[arg(long, help_heading = SNP)]
+    require_crl: bool,
+    /// Fail if the report names no chip
+    #[arg(long, help_heading = SNP)]
+    require_chip: bool,
+
+    /// Accept these statuses besides UpToDate
+    #[arg(long, value_name = "STATUS", value_delimiter = ',', value_parser = tdx::parse_status, help_heading = TDX)]
+    allow_tcb_status: Vec<TcbStatus>,
+}
+
+pub fn run(command: &Command) -> Result<ExitCode> {
+    let acceptance = Acceptance {
+        allow_debug: command.allow_debug,
+        vmpl: command.vmpl,
+        floors: command.floor.iter().copied().collect(),
+        require_floor: !command.floor.is_empty(),
+        require_crl: command.require_crl,
+        allow_unnamed_chip: !command.require_chip,
+        tcb_statuses: command.allow_tcb_status.clone(),
+        ..Acceptance::for_inspection()
+    };
+    let mut appraisal =
+        acceptance.appraise(&gather(command)?, command.at.unwrap_or_else(|| SystemTime::now().into()));
+    if let Some(claims) = appraisal.claims.clone() {
+        for (name, wanted, found) in [
+            ("measurement", &command.measurement, &claims.measurement.0[..]),
+            ("report_data", &command.report_data, &claims.report_data[..]),
+        ] {
+            if let Some(wanted) = wanted {
+                let wanted = input::hex(wanted).filter(|wanted| (1..=found.len()).contains(&wanted.len()));
+                appraisal.add(
+                    name,
+                    compare(
+                        wanted.with_context(|| {
+                            format!("the {name} must be up to {} bytes, in hex", found.len())
+                        })?,
+                        found,
+                    ),
+                );
+            }
+        }
+    }
+
+    let mut out = io::stdout();
+    if command.json {
+        writeln!(out, "{:#}", as_json(&appraisal))?;
+    } else {
+        describe(&appraisal, &mut out)?;
+    }
+    let Err(refusal) = appraisal.accepted() else { return Ok(ExitCode::SUCCESS) };
+    let hint = match appraisal
+        .checks()
+        .iter()
+        .find(|check| check.code.is_some())
+        .map(|check| (check.name, refusal.code))
+    {
+        Some(("collateral", _)) => {
+            " (give it with --collateral; `tcx collateral --evidence FILE` fetches it)"
+        }
+        Some((_, tcx_pki::Code::MissingCollateral)) => {
+            " (give it with --certs; `tcx collateral --evidence FILE` fetches it)"
+        }
+        Some(("debug", _)) => " (--allow-debug accepts it)",
+        Some(("tcb_status", _)) => " (see --allow-tcb-status)",
+        Some((_, tcx_pki::Code::ExpiredCertificate)) => " (for old evidence, give --at)",
+        _ => "",
+    };
+    eprintln!("tcx: {refusal}{hint}");
+    Ok(ExitCode::FAILURE)
+}
+
+fn gather(command: &Command) -> Result<Evidence> {
+    let mut evidence = files::evidence(&command.evidence)?;
+    for path in &command.certs {
+        add_certificates(&mut evidence, path)?;
+    }
+    if let Some(path) = &command.collateral {
+        let file = files::read(path)?;
+        let text = file.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&file);
+        if serde_json::from_slice::<serde_json::Value>(text).is_ok_and(|json| json.get("items").is_some()) {
+            add_bundle(&mut evidence, &Bundle::parse(text)?)?;
+        } else if evidence.format == Format::Tdx {
+            evidence.collateral = text.into();
+        } else {
+            ensure!(
+                evidence.add_certificates(&file),
+                "{} is neither AMD's CRL nor a bundle, and the evidence is an SEV-SNP report",
+                path.display()
+            );
+        }
+    }
+    Ok(evidence)
+}
+
+/// A directory may hold other files too.
+fn add_certificates(evidence: &mut Evidence, path: &Path) -> Result<()> {
+    let mut found = false;
+    if path.is_dir() {
+        let entries = fs::read_dir(path)
+            .and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>());
+        let mut paths = entries.with_context(|| format!("cannot list {}", path.display()))?;
+        paths.sort();
+        for path in paths
+            .iter()
+            .filter(|path| path.metadata().is_ok_and(|file| file.is_file() && file.len() <= files::MAX_BYTES))
+        {
+            found |= evidence.add_certificates(&files::read(path)?);
+        }
+    } else {
+        found = evidence.add_certificates(&files::read(path)?);
+    }
+    ensure!(
+        found || (path.is_dir() && evidence.format == Format::Tdx),
+        "{} holds no certificate or CRL, in PEM or DER",
+        path.display()
+    );
+    Ok(())
+}
+
+/// A report may not say which product or chip it is from, so all of AMD's items that could be its own are offered.
+fn add_bundle(evidence: &mut Evidence, bundle: &Bundle) -> Result<()> {
+    let products = bundle.items.keys().filter_map(|name| {
+        if let Ok(Need::Vcek(product, chip, _)) = name.parse() { Some((Some(product), chip)) } else { None }
+    });
+    let bare = evidence.clone();
+    for (product, chip) in products.chain([(None, Vec::new())]) {
+        let needs = Need::of(&bare, product, || Ok(chip)).unwrap_or_default();
+        if let Some(items) = needs
+            .iter()
+            .map(|need| bundle.get(need))
+            .collect::<Option<Vec<_>>>()
+            .filter(|items| !items.is_empty())
+        {
+            items.iter().for_each(|item| item.add_to(evidence));
+            return Ok(());
+        }
+    }
+    anyhow::bail!("the bundle has nothing for this evidence; make one with `tcx collateral --evidence FILE`")
+}
+
+fn compare(mut wanted: Vec<u8>, found: &[u8]) -> tcx_pki::Result<String> {
+    wanted.resize(found.len(), 0);
+    require!(
+        wanted == found,
+        BadEvidence,
+        "the evidence has {}, and {} was required",
+        hex::encode(found),
+        hex::encode(wanted)
+    );
+    Ok("as required".into())
+}
+
+fn as_json(appraisal: &Appraisal) -> serde_json::Value {
+    let claims = appraisal.claims.as_ref();
+    let mut json = json!({
+        "ok": appraisal.accepted().is_ok(),
+        "platform": appraisal.platform,
+        "measurement": claims.map(|claims| claims.measurement),
+        "report_data": claims.map(|claims| hex::encode(claims.report_data)),
+        "host_data": claims.map(|claims| hex::encode(&claims.host_data)),
+        "tcb_status": appraisal.tcb_status,
+        "checks": appraisal.checks(),
+    });
+    appraisal.details.iter().for_each(|(name, value)| json[name] = value.clone());
+    json
+}
+
+fn describe(appraisal: &Appraisal, out: &mut impl Write) -> io::Result<()> {
+    checklist::write(out, appraisal.checks())?;
+    if let Some(claims) = &appraisal.claims {
+        writeln!(out, "Measurement: {}", claims.measurement)?;
+        writeln!(out, "Report data: {}", hex::encode(claims.report_data))?;
+        writeln!(out, "Host data:   {}", hex::encode(&claims.host_data))?;
+    }
+    let verdict = if appraisal.accepted().is_ok() { "Genuine and acceptable" } else { "NOT accepted" };
+    writeln!(out, "{verdict}: {}.", appraisal.platform.describe())
+}
