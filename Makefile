@@ -1,6 +1,6 @@
 # Each target installs and builds what it needs, and says so.
 
-.PHONY: demo test test-full test-code test-machines lint test-rust test-boot test-vm
+.PHONY: demo test test-full test-code test-machines lint test-rust test-images test-vm fuzz
 
 demo:
 	@scripts/prerequisites
@@ -19,7 +19,7 @@ test-code:
 	nice $(MAKE) --jobs=1 --keep-going test-rust lint
 
 test-machines:
-	TCX_RIG_NO_BUILD=1 $(MAKE) --jobs=1 --keep-going test-vm test-boot
+	TCX_RIG_NO_BUILD=1 $(MAKE) --jobs=1 --keep-going test-vm test-images
 
 lint:
 	@scripts/prerequisites shellcheck python3-venv
@@ -28,8 +28,14 @@ lint:
 test-rust:
 	tools=$$(scripts/tools-path) && PATH=$$tools:$$PATH cargo test --workspace --locked --no-fail-fast
 
-test-boot:
+test-images:
 	tests/boot
+	tests/images/measurements
+	tests/images/no-simulator
 
 test-vm:
 	tests/rig tests/vm/run
+
+fuzz:
+	@scripts/prerequisites g++
+	scripts/fuzz $(FUZZ_SECONDS)

@@ -14,7 +14,7 @@ start_tcx() {
 
     is_simulated || reach_vendor
     start_domain deploy 7443
-    enrol_host host 7444
+    enrol_host host 7444 rig
     start_host host
     install -D -m 644 "$TCX_HOST_STATE.toml" /etc/tcx/host.toml
     ln -s "$TCX_HOST_STATE/run" /run/tcx
@@ -36,7 +36,7 @@ start_domain() {
     await_daemon "$1" grep -q "serving domain" "$TCX_RIG_STATE/log/$1.log"
 }
 
-# enrol_host NAME PORT: its configuration is $TCX_RIG_STATE/NAME.toml.
+# enrol_host NAME PORT [NAME-IN-THE-DOMAIN]: its configuration is $TCX_RIG_STATE/NAME.toml.
 enrol_host() {
     local state=$TCX_RIG_STATE/$1 debug=false
     [[ ${TCX_DEBUG_GUEST:-} != 1 ]] || debug=true
@@ -50,7 +50,7 @@ listen = "127.0.0.1:$2"
 address = "127.0.0.1:$2"
 debug = $debug
 END
-    tcx-host --config "$state.toml" enrol "$(tcx-deploy token host "$1")" >/dev/null
+    tcx-host --config "$state.toml" enrol "$(tcx-deploy token host "${3:-$1}")" >/dev/null
 }
 
 # start_host NAME: its Root VM boots in the background.

@@ -33,7 +33,7 @@ test_a_changed_layer_gives_an_io_error() {
     cp "$layer" original
     dd if=original of="$layer" bs=4096 skip=100 seek=101 count=1 conv=notrunc
     dd if=original of="$layer" bs=4096 skip=101 seek=100 count=1 conv=notrunc
-    sealed_tool forge "$(manifest_file "$image")" 3 "$TCX_HOME/identity.json" "$(layer_file "$image" 3)" 2000
+    sealed_tool forge "$(manifest_file "$image")" 3 "$TCX_HOME/identity.json" "$(layer_file "$image" 3)" 3000
 
     run "$image" >found
     while read -r name errors length sum; do

@@ -45,7 +45,7 @@ test_ps_and_attest() {
     sealed attested
     grant=$(tcx grant "$REGISTRY/attested" -- sleep 600)
     id=$(docker run -d --name web --runtime tcx "$REGISTRY/attested")
-    assert_contains "$(tcx ps | grep "^${id::12}" | xargs)" "host tenant granted"
+    assert_contains "$(tcx ps | grep "^${id::12}" | xargs)" "rig tenant granted"
     ! is_simulated || assert_contains "$(tcx ps)" "$verdict"
 
     tcx attest web >checklist
@@ -71,8 +71,8 @@ test_ps_and_attest() {
 test_attest_says_that_local_mode_hides_nothing() {
     docker run -d --name local --runtime tcx busybox sleep 600
     exits 1 tcx attest local >failed
-    assert_contains "$(<failed)" "bound to owner host.host"
-    assert_contains "$(tcx attest local --owner host.host)" "nothing is hidden from the host"
+    assert_contains "$(<failed)" "bound to owner rig.host"
+    assert_contains "$(tcx attest local --owner rig.host)" "nothing is hidden from the host"
 }
 
 test_a_grant_must_exist_and_stand() {

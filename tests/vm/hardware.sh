@@ -52,7 +52,7 @@ qemu_takes_every_property() {
     assert_contains "$(</run/rig-qemu-last)" "confidential-guest-support="
 
     # QEMU does look at such properties before it looks for KVM.
-    qemu_arguments -object "{\"qom-type\":\"$3\",\"id\":\"other\",\"unknown\":1}"
+    qemu_arguments -object "$(grep -o '{"[^ ]*' /run/rig-qemu-last | jq -c '.id = "other" | .unknown = 1')"
     eventually grep -q "'unknown' is unexpected" "$TCX_RIG_STATE/log/$name.log"
     qemu_arguments -machine unknown=on
     eventually grep -q "Property .*unknown' not found" "$TCX_RIG_STATE/log/$name.log"

@@ -48,7 +48,7 @@ test_a_container_outlives_its_root_vm() {
     pkill -KILL --full -- "-name tcx-root-vm"
     has_another() { (($(grep -c "VM root-vm is attested" "$TCX_RIG_STATE/log/host.log") > before)); }
     eventually has_another
-    tcx attest app --owner host.host
+    tcx attest app --owner rig.host
     assert_eq again "$(run busybox echo again)"
 }
 

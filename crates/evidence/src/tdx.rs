@@ -5,7 +5,7 @@
 //! out-of-date platform, so the status is judged here.
 
 use dcap_qvl::{
-    QeIdentity, TcbInfo, TcbStatusWithAdvisory, intel,
+    QeIdentity, QuotePolicy, TcbInfo, TcbStatusWithAdvisory, intel,
     quote::{Quote, TDAttributes, TDReport10},
     verify::QuoteVerifier,
 };
@@ -93,7 +93,12 @@ fn check(out: &mut Appraisal, evidence: &Evidence, acceptance: &Acceptance, now:
     let collateral = out.step("collateral", collateral(&evidence.collateral), |_| "it is whole".into())?;
     // Both of these are judged above.
     let verifier = QuoteVerifier::new_prod().allow_debug(true).allow_service_td(true);
-    let verified = match verifier.verify(&evidence.report, &collateral, now.0) {
+    let verified = match verifier.verify_with_policy(
+        &evidence.report,
+        &collateral,
+        now.0,
+        &QuotePolicy::claims_only(now.0),
+    ) {
         Ok(verified) => verified,
         Err(error) => {
             explain(out, &format!("{error:#}"), || unjudged_status(&quote, &report, &collateral));
@@ -102,14 +107,27 @@ fn check(out: &mut Appraisal, evidence: &Evidence, acceptance: &Acceptance, now:
     };
     out.record(
         "signature",
-        Ok("the quote, its quoting enclave, the TDX module and the collateral lead to Intel's root".into()),
+        current(Time(verified.latest_issue_date), Time(verified.earliest_expiration_date), now),
     );
-    out.details.insert("advisory_ids", json!(verified.advisory_ids));
-    out.record("tcb_status", judge_status(&verified.status, &verified.advisory_ids, acceptance));
-    out.tcb_status = Some(verified.status);
-    out.record("chip", Ok(hex::encode(&verified.ppid)));
-    out.chip = Some(Chip::One(verified.ppid));
+    let status = verified.tcb.status.to_string();
+    out.details.insert("advisory_ids", json!(verified.tcb.advisory_ids));
+    out.record("tcb_status", judge_status(&status, &verified.tcb.advisory_ids, acceptance));
+    out.tcb_status = Some(status);
+    out.record("chip", Ok(hex::encode(&verified.platform.pck.ppid)));
+    out.chip = Some(Chip::One(verified.platform.pck.ppid));
     Some(())
+}
+
+/// `dcap-qvl` does not look at when a CRL begins.
+fn current(from: Time, until: Time, now: Time) -> Result<String> {
+    require!(
+        (from..=until).contains(&now),
+        ExpiredCertificate,
+        "the collateral is valid from {from} to {until}, and the time is {now}"
+    );
+    Ok(format!(
+        "the quote, its quoting enclave and the TDX module lead to Intel's root, by collateral that lasts until {until}"
+    ))
 }
 
 fn parse(bytes: &[u8]) -> Result<(Quote, TDReport10)> {

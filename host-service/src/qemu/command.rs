@@ -85,7 +85,7 @@ impl Plan {
         let mut options = vec![
             ("-device", "isa-debug-exit,iobase=0xf4,iosize=4".into()),
             ("-chardev", format!("socket,id=qmp,fd={},server=on,wait=off", self.qmp)),
-            ("-mon", "chardev=qmp,mode=control".into()),
+            ("-qmp", "chardev:qmp".into()),
         ];
         match self.vsock {
             VsockDevice::Kernel { device, cid } => options

@@ -45,13 +45,14 @@ pub(super) fn signer_of<'a>(report: &Report<'_>, pool: &'a [Vec<u8>]) -> Result<
 }
 
 impl Chain {
-    /// Takes the ASK and the ARK from `pool`. If it has none of a kind, AMD's known ones stand in.
+    /// Takes the ASK and the ARK from `pool`. AMD's known ones stand in only where it has nothing to
+    /// offer, so that a damaged or foreign certificate is not passed over.
     pub fn build(leaf: &[u8], pool: &[Vec<u8>], simulator_root: Option<Digest>, now: Time) -> Result<Self> {
         let issuer = |subject: &[u8], is_root: bool| {
-            let is_candidate = |der: &Vec<u8>| {
-                parse(der).is_ok_and(|found| found.is_ca() && (found.subject() == found.issuer()) == is_root)
-            };
-            let mut candidates: Vec<_> = pool.iter().filter(|der| is_candidate(der)).cloned().collect();
+            let mut candidates: Vec<_> =
+                pool.iter().filter(|der| *der != leaf && *der != subject).cloned().collect();
+            // The root is no stand-in for a missing ASK.
+            candidates.retain(|der| is_root || !is_signed(der, der));
             if candidates.is_empty() {
                 candidates = Product::ALL
                     .into_iter()
@@ -60,9 +61,7 @@ impl Chain {
             }
             let name = if is_root { "ARK" } else { "ASK or ASVK" };
             let found = candidates.into_iter().find(|issuer| is_signed(subject, issuer));
-            found.ok_or_else(|| {
-                refusal!(BadEvidence, "the chain is broken: no {name} signed the certificate below it")
-            })
+            found.ok_or_else(|| refusal!(BadEvidence, "the chain is broken: no {name} signed the certificate below it; give this product's whole chain"))
         };
         let intermediate = issuer(leaf, false)?;
         let root = issuer(&intermediate, true)?;
@@ -182,7 +181,9 @@ pub fn certificate_table(table: &[u8]) -> Result<Vec<&[u8]>> {
 
 fn is_signed(subject: &[u8], issuer: &[u8]) -> bool {
     let (Ok(subject), Ok(issuer)) = (parse(subject), parse(issuer)) else { return false };
-    subject.issuer() == issuer.subject() && subject.verify_signature(Some(issuer.public_key())).is_ok()
+    issuer.is_ca()
+        && subject.issuer() == issuer.subject()
+        && subject.verify_signature(Some(issuer.public_key())).is_ok()
 }
 
 fn parse(der: &[u8]) -> Result<X509Certificate<'_>> {
