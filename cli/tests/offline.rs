@@ -4,9 +4,16 @@
 #[path = "../../crates/evidence/tests/evidence/vectors.rs"]
 mod vectors;
 
-use std::{fs, path::Path, process::Command};
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    process::Command,
+};
 
 use serde_json::Value;
+use tcx_collateral::{Bundle, Item, Need};
+use tcx_evidence::{input, snp::Product};
+use tcx_pki::Time;
 
 /// Whether it succeeded, its output and its errors.
 fn tcx(dir: &Path, line: &str, more: &[&str]) -> (bool, String, String) {
@@ -96,6 +103,44 @@ fn every_quote_and_its_flags() {
                 || expected["dcap_qvl_0_7_1_default"] == "OutOfDate"
         );
         assert!(!tcx(&dir, "verify --evidence quote.bin", &[]).0);
+    }
+}
+
+#[test]
+fn a_bundle_gives_each_piece_of_evidence_its_own_collateral() {
+    let files = tempfile::tempdir().unwrap();
+    let is_in_a_bundle = |dir: &PathBuf| dir.join("vcek.der").exists() || dir.ends_with("v4-uptodate");
+    let cases: Vec<_> = [vectors::entries("snp"), vectors::entries("tdx")]
+        .concat()
+        .into_iter()
+        .filter(is_in_a_bundle)
+        .collect();
+    let name = |dir: &Path| if dir.join("quote.bin").exists() { "quote.bin" } else { "report.bin" };
+    let mut bundle = Bundle::default();
+    for dir in &cases {
+        let read = |name: &str| fs::read(dir.join(name)).unwrap();
+        for need in
+            Need::of(&input::evidence(&read(name(dir))).unwrap(), Some(Product::Milan), || unreachable!())
+                .unwrap()
+        {
+            let (certificates, collateral) = match need {
+                Need::AmdChain(..) => (input::ders(&[read("ask.pem"), read("ark.pem")].concat()), Vec::new()),
+                Need::Vcek(..) => (vec![read("vcek.der")], Vec::new()),
+                Need::Intel(..) => (Vec::new(), read("collateral.json")),
+            };
+            bundle.items.insert(
+                need.to_string(),
+                Item { certificates, collateral, fetched: Time(0), expires: Time(0) },
+            );
+        }
+    }
+    let path = files.path().join("bundle.json");
+    fs::write(&path, serde_json::to_vec(&bundle).unwrap()).unwrap();
+    for dir in &cases {
+        assert_eq!(
+            verify(dir, &format!("--evidence {} --allow-debug --collateral {}", name(dir), path.display()))["ok"],
+            true
+        );
     }
 }
 

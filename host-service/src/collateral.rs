@@ -78,3 +78,41 @@ impl Collateral {
         Ok(evidence)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use tcx_evidence::{Measurement, snp};
+    use tcx_pki::{Code, Secret};
+
+    use super::*;
+
+    #[tokio::test]
+    async fn with_no_network_a_signing_certificate_is_needed_and_a_crl_is_not() {
+        let dir = tempfile::tempdir().unwrap();
+        let milan = tcx_sim::Chip::from_seed(&Secret::random())
+            .launch(Measurement([0; 48]), [0; 32])
+            .with(snp::VERSION, &[3, 0, 0, 0])
+            .with(snp::CPU, &[0x19, 1]);
+        let whole = milan.evidence(&[0; 64]).unwrap();
+        let complete = async |certificates: &[PathBuf]| {
+            let text = format!(
+                "state_dir = {:?}\n[collateral]\nfetch = false\ncertificates = {certificates:?}",
+                dir.path()
+            );
+            let bare = Evidence::recognise(whole.report.clone()).unwrap();
+            Collateral::open(&toml::from_str(&text).unwrap()).unwrap().complete(bare, Time(0), false).await
+        };
+        let refusal = complete(&[]).await.unwrap_err();
+        assert!(
+            refusal.code == Code::MissingCollateral
+                && refusal.message.contains("tcx collateral amd/Milan/vcek/"),
+            "{refusal}"
+        );
+
+        let file = [dir.path().join("vcek.der")];
+        fs::write(&file[0], "junk").unwrap();
+        assert_eq!(complete(&file).await.unwrap_err().code, Code::Malformed);
+        fs::write(&file[0], &whole.certificates[0]).unwrap();
+        assert_eq!(complete(&file).await.unwrap().certificates, whole.certificates[..1]);
+    }
+}

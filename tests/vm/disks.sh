@@ -73,15 +73,16 @@ test_an_old_block_of_the_writable_disk_gives_an_io_error() {
         echo "$2; echo; echo $1 done" >&3
         eventually grep -q "$1 done" found
     }
-    local read='dd if=/file bs=4096 count=1 iflag=direct | head -c 3'
-    order first "yes old | head -c 4096 >/file; sync"
+    # Past the guest's page cache, which would otherwise answer the last read.
+    local write='dd of=/file bs=4096 iflag=fullblock count=1 oflag=direct conv=notrunc'
+    order first "yes old | $write; sync"
     disk=$(echo "$TCX_HOST_STATE"/vms/*/writable.img)
     cp --sparse=always "$disk" old.img
-    order second "yes new | head -c 4096 | dd of=/file bs=4096 conv=notrunc,fsync; sync; $read"
+    order second "yes new | $write; sync; dd if=/file bs=4096 iflag=direct | head -c 3"
     assert_contains "$(<found)" new
 
     dd if=old.img of="$disk" bs=1M conv=notrunc
-    order third "$read"
+    order third "cat /file"
     assert_contains "$(sed '1,/second done/d' found)" "Input/output error"
     assert_lacks "$(<found)" old
     echo exit >&3

@@ -24,8 +24,8 @@ test_options_reach_the_container_as_under_runc() {
     docker run --rm "${options[@]}" busybox sh -c "$script" &>expected
     run "${options[@]}" busybox sh -c "$script" &>found
     assert_contains "$(<expected)" "Read-only file system"
-    # A container's two streams have no order between them.
-    diff -u <(sort expected) <(sort found)
+    # The two streams have no order between them, and /dev/core depends on the runtime and the kernel.
+    diff -u <(grep -vx core expected | sort) <(grep -vx core found | sort)
 }
 
 test_a_terminal() {
@@ -50,7 +50,7 @@ test_signals_stop_and_events() {
     eventually logged app "got HUP"
     docker stop --time 60 app
     assert_eq 3 "$(docker wait app)"
-    assert_contains "$(docker events --since "$began" --until 0s --filter container=app)" "exitCode=3"
+    assert_contains "$(docker events --since "$began" --until $(($(date +%s) + 1)) --filter container=app)" "exitCode=3"
 
     docker start app
     docker kill app

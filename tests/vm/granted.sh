@@ -9,16 +9,17 @@ places_with() {
         "$TCX_RIG_STATE"/{registry,docker,containerd,host,deploy,log} /run/{containerd,docker} /etc/tcx || true
 }
 
+has_spoken() { [[ $(docker logs app | tcx logs --running - 2>&1 | wc -l) == 2 ]]; }
+
 test_the_secret_is_nowhere_on_the_host() {
     local secret="secret-$RANDOM$RANDOM$RANDOM" grant
     # In a layer and in the configuration, in the grant, on the writable disk, and in the output.
     python3 -B "$VM_TESTS/fixtures/images.py" layout secret "$secret"
-    tcx image seal oci:layout "$REGISTRY/hidden" >image
+    tcx image seal oci:layout "$REGISTRY/hidden"
     grant=$(tcx grant "$REGISTRY/hidden" --env "B=$secret" -- sh -c \
         'echo "$(cat /secret) $A $B" >/copy; busybox sync; cat /copy; echo "$B" >&2; trap exit TERM
         while :; do busybox sleep 0.1; done')
     docker run -d --name app --runtime tcx "$REGISTRY/hidden"
-    has_spoken() { [[ $(docker logs app | tcx logs --running - 2>&1 | wc -l) == 2 ]]; }
     eventually has_spoken
     assert_eq "" "$(places_with "$secret")"
     assert_lacks "$(docker inspect app "$REGISTRY/hidden"; docker logs app 2>&1; tcx-deploy audit)" "$secret"

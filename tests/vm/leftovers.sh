@@ -5,6 +5,10 @@ start_sleeper() { docker run -d --name app --runtime tcx busybox sleep 600; }
 
 nothing_is_left() { [[ -z $(leftovers) ]]; }
 
+root_vms() { grep -c "VM root-vm is attested" "$TCX_RIG_STATE/log/host.log"; }
+
+has_more_root_vms_than() { (($(root_vms) > $1)); }
+
 test_the_check_sees_a_running_vm() {
     local id part
     id=$(start_sleeper)
@@ -44,10 +48,9 @@ test_a_shim_that_is_killed_while_its_vm_boots() {
 test_a_container_outlives_its_root_vm() {
     local before
     start_sleeper
-    before=$(grep -c "VM root-vm is attested" "$TCX_RIG_STATE/log/host.log")
+    before=$(root_vms)
     pkill -KILL --full -- "-name tcx-root-vm"
-    has_another() { (($(grep -c "VM root-vm is attested" "$TCX_RIG_STATE/log/host.log") > before)); }
-    eventually has_another
+    eventually has_more_root_vms_than "$before"
     tcx attest app --owner rig.host
     assert_eq again "$(run busybox echo again)"
 }
@@ -55,11 +58,11 @@ test_a_container_outlives_its_root_vm() {
 full_four_at_once() {
     local number starts=()
     for number in 1 2 3 4; do
-        run busybox echo "$number" >"$number" &
+        run busybox echo "$number" >"out$number" &
         starts+=($!)
     done
     for number in "${starts[@]}"; do
         wait "$number"
     done
-    assert_eq "1 2 3 4" "$(cat 1 2 3 4 | xargs)"
+    assert_eq "1 2 3 4" "$(cat out? | xargs)"
 }

@@ -88,6 +88,7 @@ test_a_root_vm_on_a_revoked_host() {
     docker rm --force app
 
     # So is its next one.
+    # shellcheck disable=SC2154 # use_host sets it.
     pkill -KILL --parent "${daemon_pids[doomed]}" qemu-system
     eventually grep -q "VM root-vm was refused" "$TCX_RIG_STATE/log/doomed.log"
     refused_without_keys "Root VM is not attested: host doomed was revoked" "$IMAGE"

@@ -25,11 +25,13 @@ use tokio::{
 const NOW: Time = Time(2_000_000_000);
 const DAY: Duration = Duration::from_secs(24 * 3600);
 
+/// The status line's end and the headers, and the body.
+type Answer = (String, Vec<u8>);
+
 #[derive(Clone)]
 struct Mock {
     url: String,
-    /// For each path: the status line's end and the headers, and the body.
-    routes: Arc<Mutex<BTreeMap<String, (String, Vec<u8>)>>>,
+    routes: Arc<Mutex<BTreeMap<String, Answer>>>,
     requests: Arc<Mutex<Vec<String>>>,
     dir: Arc<TempDir>,
 }
