@@ -93,7 +93,11 @@ impl Agent {
             Call::AttachWritable(disk) => {
                 sandbox.attach_writable(allow(Action::AttachWritable)?, disk).await?
             }
-            Call::Configure(configure) => sandbox.configure(allow(Action::Configure)?, configure).await?,
+            Call::Configure(configure) => {
+                sandbox
+                    .configure(allow(Action::Configure)?, required(bind.get(), "binding")?, configure)
+                    .await?
+            }
             Call::Create(create) => {
                 let request: ContainerRequest = from_json(&create.request, "the container's request")?;
                 let image = Envelope::parse(&create.manifest)?.digest();

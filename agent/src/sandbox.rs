@@ -2,16 +2,17 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
 };
 
 use tcx_guest::Guest;
 use tcx_layer::Manifest;
-use tcx_pki::{Digest, Envelope, Name, Result, Secret, records::Writer, refusal, require};
+use tcx_pki::{Digest, Envelope, Name, Result, Secret, records::Writer, refusal, require, statements::Mode};
 use tcx_policy::{Allowed, ContainerRequest, Logs, Plan};
 use tcx_proto::{
     Message,
-    agent::{AttachWritable, Configure, Create, ProcessId},
+    agent::{AttachWritable, Configure, Create, Interface, Prefix, ProcessId},
 };
 
 use crate::{
@@ -48,7 +49,7 @@ impl Sandbox {
         once(step, &disk, "has a writable disk", self.machine.attach_writable(disk.lun, disk.size_mib)).await
     }
 
-    pub async fn configure(&self, _: Allowed, configure: Configure) -> Result<()> {
+    pub async fn configure(&self, _: Allowed, binding: &Binding, mut configure: Configure) -> Result<()> {
         require!(
             tcx_policy::is_host_name(&configure.hostname),
             Malformed,
@@ -60,6 +61,14 @@ impl Sandbox {
             Malformed,
             "resolv.conf, hosts and hostname may each have {MAX_FILE} bytes"
         );
+        require!(
+            !configure.interface.as_ref().is_some_and(claims_loopback),
+            NotGranted,
+            "the sandbox's loopback addresses are its own; give eth0 other addresses and routes"
+        );
+        if binding.bound.mode == Mode::Granted {
+            configure.hosts = tcx_policy::with_own_localhost(&configure.hosts);
+        }
         let step = &mut self.setup.lock().await.configured;
         once(step, &configure, "is configured", self.machine.configure(&configure)).await
     }
@@ -159,6 +168,19 @@ impl Sandbox {
     fn containers(&self) -> MutexGuard<'_, BTreeMap<String, Arc<Container>>> {
         self.containers.lock().unwrap_or_else(PoisonError::into_inner)
     }
+}
+
+fn claims_loopback(interface: &Interface) -> bool {
+    interface
+        .addresses
+        .iter()
+        .chain(interface.routes.iter().flat_map(|route| &route.destination))
+        .any(is_loopback)
+}
+
+fn is_loopback(prefix: &Prefix) -> bool {
+    let v6 = <[u8; 16]>::try_from(&prefix.address[..]).map(|address| IpAddr::from(address).to_canonical());
+    matches!(prefix.address[..], [127, _, _, _]) || v6.is_ok_and(|address| address.is_loopback())
 }
 
 /// Runs `work` the first time. A repeat of the same call gets the same answer.

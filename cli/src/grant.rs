@@ -6,10 +6,10 @@ mod terms;
 
 use std::io::{self, Write};
 
-use anyhow::Result;
-use tcx_client::{Deploy, Identity};
+use anyhow::{Result, ensure};
+use tcx_client::{Deploy, GrantRecord, Identity};
 use tcx_pki::Digest;
-use tcx_policy::{ContainerRequest, Plan, capabilities};
+use tcx_policy::{ContainerRequest, Grant, Plan, capabilities};
 
 use self::{expiry::Expiry, terms::Request};
 
@@ -92,17 +92,34 @@ async fn make(
         }
     }
 
-    let (now, image_id) = (deploy.now().await?, image.id);
-    let id = identity.put_grant(deploy, &terms, request.expires.at(now), &[image], replaces).await?;
-    let live = deploy
-        .grants_of(image_id)
-        .await?
-        .iter()
-        .filter(|record| list::state(record, now) == list::ACTIVE)
-        .count();
-    if live > 1 {
+    let (now, id) = (deploy.now().await?, Grant::new(&terms, None)?.id());
+    let (same, others): (Vec<_>, Vec<_>) =
+        deploy.grants_of(image.id).await?.into_iter().partition(|record| record.policy.id() == id);
+    let mut expires = request.expires.and_then(|expiry| expiry.at(now));
+    if let [same] = &same[..] {
+        let binds = same.binds;
+        ensure!(
+            terms.max_binds.is_none_or(|most| binds < most),
+            "these terms are grant {}, which has had all {binds} of its starts; raise --max-binds",
+            id.short()
+        );
+        if request.expires.is_none() && !same.revoked {
+            expires = same.policy.expires();
+        }
+    }
+    if deploy.references(now).await?.acceptance.simulator_root.is_some() {
         eprintln!(
-            "tcx: the image now has {live} grants, so a host must name this one: --annotation io.tcx.grant={}",
+            "tcx: warning: this domain accepts simulated evidence (simulated: not confidential), so any of its hosts can take the image's key"
+        );
+    }
+    identity.put_grant(deploy, &terms, expires, &[image], replaces).await?;
+
+    let is_replaced =
+        |record: &GrantRecord| replaces.is_some_and(|old| record.policy.id().to_string().starts_with(old));
+    if others.iter().any(|record| list::state(record, now) == list::ACTIVE && !is_replaced(record)) {
+        eprintln!(
+            "tcx: the image has other grants too. A host for which several are good must name one, as in `--annotation io.tcx.grant={}`, and \
+             cannot restart a container that names none",
             id.short()
         );
     }

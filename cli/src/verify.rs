@@ -12,11 +12,11 @@ use anyhow::{Context, Result, ensure};
 use serde_json::json;
 use tcx_collateral::{Bundle, Need};
 use tcx_evidence::{
-    Acceptance, Appraisal, Evidence, Format, input,
-    snp::{Product, Tcb},
+    Acceptance, Appraisal, Check, Evidence, Format, input,
+    snp::Floor,
     tdx::{self, TcbStatus},
 };
-use tcx_pki::{Time, require};
+use tcx_pki::{Code, Time, refusal, require};
 
 use crate::{checklist, files};
 
@@ -54,8 +54,8 @@ pub struct Command {
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(..=3), help_heading = SNP)]
     vmpl: Option<u32>,
     /// Require this firmware, as in Milan:snp=24,microcode=213; a product with no floor then fails
-    #[arg(long, value_name = "PRODUCT:LEVELS", value_parser = Tcb::parse_floor, help_heading = SNP)]
-    floor: Vec<(Product, Tcb)>,
+    #[arg(long, value_name = "PRODUCT:LEVELS", help_heading = SNP)]
+    floor: Vec<Floor>,
     /// Fail if there is no CRL
     #[arg(long, help_heading = SNP)]
     require_crl: bool,
@@ -69,18 +69,26 @@ pub struct Command {
 }
 
 pub fn run(command: &Command) -> Result<ExitCode> {
-    let acceptance = Acceptance {
+    let mut acceptance = Acceptance {
         allow_debug: command.allow_debug,
         vmpl: command.vmpl,
-        floors: command.floor.iter().copied().collect(),
+
         require_floor: !command.floor.is_empty(),
         require_crl: command.require_crl,
         allow_unnamed_chip: !command.require_chip,
         tcb_statuses: command.allow_tcb_status.clone(),
         ..Acceptance::for_inspection()
     };
+    command.floor.iter().for_each(|floor| floor.set_in(&mut acceptance.floors));
+    let evidence = gather(command).inspect_err(|error| {
+        if command.json {
+            let checks = [Check::new("format", Err(refusal!(Malformed, "{error:#}")))];
+            // The error itself is reported too.
+            let _ = writeln!(io::stdout(), "{:#}", json!({"ok": false, "checks": checks}));
+        }
+    })?;
     let mut appraisal =
-        acceptance.appraise(&gather(command)?, command.at.unwrap_or_else(|| SystemTime::now().into()));
+        acceptance.appraise(&evidence, command.at.unwrap_or_else(|| SystemTime::now().into()));
     if let Some(claims) = appraisal.claims.clone() {
         for (name, wanted, found) in [
             ("measurement", &command.measurement, &claims.measurement.0[..]),
@@ -108,24 +116,32 @@ pub fn run(command: &Command) -> Result<ExitCode> {
         describe(&appraisal, &mut out)?;
     }
     let Err(refusal) = appraisal.accepted() else { return Ok(ExitCode::SUCCESS) };
-    let hint = match appraisal
+    let has_level = appraisal.tcb_status.as_deref().is_some_and(|status| tdx::parse_status(status).is_ok());
+    let cure = match appraisal
         .checks()
         .iter()
         .find(|check| check.code.is_some())
         .map(|check| (check.name, refusal.code))
     {
-        Some(("collateral", _)) => {
-            " (give it with --collateral; `tcx collateral --evidence FILE` fetches it)"
+        Some(("signature", Code::MissingCollateral)) => {
+            "give it with --certs, or fetch it with `tcx collateral` for --collateral"
         }
-        Some((_, tcx_pki::Code::MissingCollateral)) => {
-            " (give it with --certs; `tcx collateral --evidence FILE` fetches it)"
+        Some((_, Code::MissingCollateral)) => "give it with --collateral; `tcx collateral` fetches it",
+        Some((_, Code::ExpiredCertificate)) => {
+            "fetch current collateral with `tcx collateral`, or judge old evidence --at its own time"
         }
-        Some(("debug", _)) => " (--allow-debug accepts it)",
-        Some(("tcb_status", _)) => " (see --allow-tcb-status)",
-        Some((_, tcx_pki::Code::ExpiredCertificate)) => " (for old evidence, give --at)",
+        Some(("debug", _)) => "--allow-debug accepts it",
+        Some(("firmware", _)) => "update the host's firmware, or give another --floor",
+        Some(("tcb_status", _)) if has_level => {
+            "update the host's firmware, or accept the status with --allow-tcb-status"
+        }
+        Some(("tcb_status", _)) => "update the host's firmware",
         _ => "",
     };
-    eprintln!("tcx: {refusal}{hint}");
+    eprintln!("tcx: {refusal}");
+    if !cure.is_empty() {
+        eprintln!("tcx: {cure}");
+    }
     Ok(ExitCode::FAILURE)
 }
 

@@ -176,6 +176,10 @@ fn every_published_qemu_digest() {
 fn mistakes_name_their_cause() {
     let dir = tempfile::tempdir().unwrap();
     fs::write(dir.path().join("junk"), [7; 4096]).unwrap();
+    assert_eq!(
+        serde_json::from_str::<Value>(&tcx(dir.path(), "verify --evidence junk --json", &[]).1).unwrap()["ok"],
+        false
+    );
     for (line, words) in [
         ("verify --evidence absent", "cannot read absent"),
         ("verify --evidence junk", "neither an SEV-SNP report"),

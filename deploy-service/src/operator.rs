@@ -1,5 +1,7 @@
 //! What the domain's operator does, on the service's own machine.
 
+use std::collections::BTreeSet;
+
 use tcx_evidence::{Acceptance, Platform, Reference};
 use tcx_pki::{Digest, Name, Result, encoding::to_json, refusal, require};
 
@@ -64,14 +66,22 @@ impl Service {
         self.transact(|tables| tables.references())
     }
 
-    pub fn remove_references(&self, release: &str) -> Result<()> {
+    /// Gives the releases under which some of its values are still accepted.
+    pub fn remove_references(&self, release: &str) -> Result<BTreeSet<String>> {
         self.transact(|tables| {
+            let (own, others): (Vec<_>, Vec<_>) =
+                tables.references()?.into_iter().partition(|row| row.release == release);
             require!(
                 tables.remove_references(release)? > 0,
                 NotFound,
                 "there is no release {release:?}; `tcx-deploy reference ls` shows them"
             );
-            self.audit(tables, "reference-remove", "operator", format!("release={release}"))
+            self.audit(tables, "reference-remove", "operator", format!("release={release}"))?;
+            Ok(others
+                .into_iter()
+                .filter(|other| own.iter().any(|row| row.reference == other.reference))
+                .map(|other| other.release)
+                .collect())
         })
     }
 

@@ -2,7 +2,7 @@
 #![no_main]
 
 use tcx_collateral::{Bundle, Need};
-use tcx_evidence::snp::Tcb;
+use tcx_evidence::snp::Floor;
 use tcx_hardware::release::Values;
 use tcx_pki::Time;
 
@@ -11,7 +11,7 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
     if let Ok(need) = text.parse::<Need>() {
         assert_eq!(need.to_string().parse(), Ok(need));
     }
-    if let Ok((product, tcb)) = Tcb::parse_floor(text) {
-        assert_eq!(Tcb::parse_floor(&format!("{product}:{tcb}")), Ok((product, tcb)));
+    if let Ok(floor) = text.parse::<Floor>() {
+        floor.set_in(&mut Default::default());
     }
 });

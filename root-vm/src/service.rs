@@ -1,9 +1,7 @@
 //! The calls that container VMs make.
 
-use std::time::Duration;
-
 use tcx_evidence::{Attested, Purpose};
-use tcx_pki::{Result, Role, Subject, Validity, encoding::fixed, require, statements::Receipt};
+use tcx_pki::{Result, Role, Subject, encoding::fixed, require, statements::Receipt};
 use tcx_proto::{
     Reply,
     common::{BindRequest, Chain, Version},
@@ -14,9 +12,6 @@ use tcx_transport::{Session, ask};
 use tonic::Request;
 
 use crate::{DEPLOY, RootVm};
-
-/// Each party's copy of the Deploy Service's time lags by however long its answer took.
-const BACKDATE: Duration = Duration::from_secs(300);
 
 #[tonic::async_trait]
 impl root_vm_server::RootVm for RootVm {
@@ -67,7 +62,7 @@ impl RootVm {
             );
             subject.owner = Some(receipt.owner);
         }
-        let validity = Validity { from: self.guest.clock.now().minus(BACKDATE), until: own.validity.until };
-        Ok(Chain { certificates: credential.issue(&subject, vm.key.signing, validity)? })
+
+        Ok(Chain { certificates: credential.issue(&subject, vm.key.signing, own.validity)? })
     }
 }

@@ -129,6 +129,27 @@ test_the_host_cannot_change_what_runs() {
     refused "does not allow stdin" run -i "$image"
 }
 
+test_the_host_cannot_move_localhost() {
+    sealed loopback
+    tcx grant "$REGISTRY/loopback" --logs host -- sh -c 'ping -4 -c 1 localhost | head -n 1; cat /etc/hosts'
+    echo '192.0.2.7 localhost other' >hosts
+    run --volume "$PWD/hosts:/etc/hosts" "$REGISTRY/loopback" >found
+    assert_contains "$(<found)" "PING localhost (127.0.0.1)"
+    assert_eq $'192.0.2.7\tother' "$(grep 192.0.2.7 found)"
+}
+
+test_granting_again_loses_no_limit() {
+    local grant=(tcx grant "$REGISTRY/again" --max-binds 1) before
+    sealed again
+    "${grant[@]}" --expires 1h -- true 2>warnings
+    ! is_simulated || assert_contains "$(<warnings)" "any of its hosts can take"
+    before=$(tcx grant ls | grep again)
+    "${grant[@]}" -- true
+    assert_eq "$before" "$(tcx grant ls | grep again)"
+    run "$REGISTRY/again"
+    refused "has had all 1 of its starts" "${grant[@]}" -- true
+}
+
 test_the_host_may_do_what_is_granted_and_no_more() {
     sealed open
     tcx grant "$REGISTRY/open" --logs host --stdin --signal USR1 --host-env CHOICE -- sh -c \

@@ -75,9 +75,9 @@ pub struct Request {
     #[arg(long, value_name = "NAME", help_heading = HOST)]
     host_env: Vec<String>,
 
-    /// A duration such as 30d, a time such as 2030-01-31T12:00:00Z, or never
-    #[arg(long, value_name = "WHEN", default_value = "never", help_heading = LIMITS)]
-    pub expires: Expiry,
+    /// A duration such as 30d, a time such as 2030-01-31T12:00:00Z, or never [default: never, or as these terms have now]
+    #[arg(long, value_name = "WHEN", help_heading = LIMITS)]
+    pub expires: Option<Expiry>,
     /// Only on these hosts [default: any]
     #[arg(long, value_name = "NAME", help_heading = LIMITS)]
     host: Vec<Name>,

@@ -1,7 +1,9 @@
 //! Checking a running VM from afar, with fresh evidence and on nobody's word.
 
 use serde::Serialize;
-use tcx_evidence::{Attestation, Attested, Check, Expected, GuestRole, Outcome, Purpose};
+use tcx_evidence::{
+    Attestation, Attested, Check, Expected, GuestRole, Outcome, Platform, Purpose, References,
+};
 use tcx_pki::{
     Code, Digest, Name, Peer, Result, Role, Time, random, refusal, require,
     statements::{Mode, Receipt},
@@ -30,11 +32,11 @@ pub struct Expectation {
 #[derive(Debug, Default, Serialize)]
 pub struct Report {
     pub ok: bool,
-    /// Whether the VM is hidden from its host: never under `sim`, or in local mode.
+    /// Whether the VM is hidden from its host: never in local mode, or in a domain that accepts `sim`.
     pub confidential: bool,
     /// Both, as a sentence.
     pub verdict: &'static str,
-    pub platform: Option<tcx_evidence::Platform>,
+    pub platform: Option<Platform>,
     pub measurement: Option<tcx_evidence::Measurement>,
     /// The id of the VM's key. The verdict is about the holder of this key, not about an address.
     pub key: Option<Digest>,
@@ -62,8 +64,8 @@ pub async fn attest(
     expected: &Expectation,
 ) -> Result<Report> {
     let now = deploy.now().await?;
-    let mut report = Report::default();
-    match challenge(io, identity, deploy, now).await {
+    let (references, mut report) = (deploy.references(now).await?, Report::default());
+    match challenge(io, identity, &references, now).await {
         Ok(proven) => report.judge(&proven, identity, deploy, expected, now).await?,
         Err(refusal) if refusal.code == Code::Unavailable => return Err(refusal),
         Err(refusal) => report.record(
@@ -81,20 +83,28 @@ pub async fn attest(
         })
         .into();
     report.ok = report.checks.iter().all(|check| check.result == Outcome::Pass);
-    let is_simulated = report.platform == Some(tcx_evidence::Platform::Sim);
-    (report.confidential, report.verdict) = match (report.ok, is_simulated, report.mode) {
+    (report.confidential, report.verdict) = verdict(&report, references.acceptance.simulator_root.is_some());
+    Ok(report)
+}
+
+/// Whether the VM is confidential, and the verdict as a sentence.
+fn verdict(report: &Report, domain_accepts_sim: bool) -> (bool, &'static str) {
+    match (report.ok, report.platform == Some(Platform::Sim), report.mode) {
         (false, true, _) => (false, "NOT verified (and simulated: not confidential)."),
         (false, false, _) => (false, "NOT verified."),
         (true, true, _) => (false, "Verified, but simulated: not confidential."),
         (true, false, Some(Mode::Local)) => {
             (false, "Verified, but in local mode: nothing is hidden from the host.")
         }
+        (true, false, _) if domain_accepts_sim => (
+            false,
+            "Verified, but not confidential: the domain accepts simulated evidence, so any of its hosts can take the image's key.",
+        ),
         (true, false, _) => (true, "Verified: confidential."),
-    };
-    Ok(report)
+    }
 }
 
-async fn challenge(io: impl Io, identity: &Identity, deploy: &Deploy, now: Time) -> Result<Proven> {
+async fn challenge(io: impl Io, identity: &Identity, references: &References, now: Time) -> Result<Proven> {
     let (mut agent, session) = connect_as_owner(io, &identity.credential, now).await?;
     let nonce = random::<32>();
     let request = Request { call: Some(Call::Attest(Nonce { nonce: nonce.into() })) };
@@ -105,9 +115,9 @@ async fn challenge(io: impl Io, identity: &Identity, deploy: &Deploy, now: Time)
     let images = proof.images.iter().map(|id| Digest::from_slice(id)).collect::<Result<Vec<_>>>()?;
     let purpose =
         Purpose::Prove { nonce: &nonce, session: &session.binding, receipt: &proof.receipt, images: &images };
-    let attested = deploy.references(now).await?.verify(
+    let attested = references.verify(
         &attestation,
-        Expected { domain: deploy.domain.id(), role: GuestRole::Agent, purpose, now },
+        Expected { domain: identity.credential.domain.id(), role: GuestRole::Agent, purpose, now },
     )?;
     let vm = session.require(Role::Vm)?.clone();
     require!(
@@ -228,4 +238,25 @@ async fn grant(
     }
     let record = deploy.grant(&id).await?;
     Ok(format!("{id}, signed by you{}", if record.revoked { "; revoked since this VM started" } else { "" }))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_hardware_in_a_production_domain_is_confidential() {
+        let is_confidential = |ok, platform, mode, accepts_sim| {
+            verdict(
+                &Report { ok, platform: Some(platform), mode: Some(mode), ..Report::default() },
+                accepts_sim,
+            )
+            .0
+        };
+        assert!(is_confidential(true, Platform::Snp, Mode::Granted, false));
+        assert!(!is_confidential(false, Platform::Snp, Mode::Granted, false));
+        assert!(!is_confidential(true, Platform::Sim, Mode::Granted, false));
+        assert!(!is_confidential(true, Platform::Tdx, Mode::Local, false));
+        assert!(!is_confidential(true, Platform::Tdx, Mode::Granted, true));
+    }
 }

@@ -8,7 +8,7 @@ mod product;
 mod report;
 
 pub use chain::{HARDWARE_ID_OID, PROVIDER_OID, certificate_table, crl_expiry, is_leaf, leaf_expiry};
-pub use product::{Product, Tcb};
+pub use product::{Floor, Product, Tcb};
 pub use report::*;
 use serde_json::json;
 use tcx_pki::{Code, Result, Time, refusal, require};
@@ -72,7 +72,7 @@ fn check(out: &mut Appraisal, evidence: &Evidence, acceptance: &Acceptance, now:
             !acceptance.require_crl,
             "there is no CRL from AMD",
             Code::MissingCollateral,
-            "let the host reach AMD's key service, or give it a bundle",
+            "it comes from AMD's key service, or from a bundle",
         ),
         crl => out.record(
             "revocation",
@@ -90,7 +90,7 @@ fn check(out: &mut Appraisal, evidence: &Evidence, acceptance: &Acceptance, now:
             acceptance.allow_unnamed_chip,
             &format!("the report names no chip, only the provider {provider:?}"),
             Code::UntrustedPlatform,
-            "unmask the chip id, or see `tcx-deploy accept --unnamed-chip`",
+            "unmask the chip id (for a domain, see `tcx-deploy accept --unnamed-chip`)",
         ),
     }
     out.chip = Some(chip);
@@ -149,7 +149,7 @@ fn check_guest(out: &mut Appraisal, report: &Report<'_>, acceptance: &Acceptance
     ] {
         match report.policy() & bit {
             0 => out.record(name, Ok("off".into())),
-            _ => out.lapse(name, is_tolerated, fact, Code::DebugGuest, "launch it without"),
+            _ => out.lapse(name, is_tolerated, fact, Code::DebugGuest, "turn that off in the launch policy"),
         }
     }
     let fact = format!("the report was made at VMPL {}", report.vmpl());
@@ -187,7 +187,7 @@ fn check_firmware(out: &mut Appraisal, report: &Report<'_>, chain: &Chain, accep
         }
         None => {
             let cure = format!(
-                "compare it with AMD's security bulletins, and set one with `tcx-deploy accept --floor {product}:{tcb}`"
+                "compare it with AMD's security bulletins, and set one, as in `--floor {product}:{tcb}` (for a domain, of `tcx-deploy accept`)"
             );
             out.lapse(
                 "firmware",

@@ -82,7 +82,7 @@ fn check(out: &mut Appraisal, evidence: &Evidence, acceptance: &Acceptance, now:
             acceptance.allow_debug,
             "the VM was launched with debugging or profiling on, so its host can read it",
             Code::DebugGuest,
-            "launch it without",
+            "turn that off in the TD's attributes",
         ),
     }
     out.record(
@@ -101,7 +101,9 @@ fn check(out: &mut Appraisal, evidence: &Evidence, acceptance: &Acceptance, now:
     ) {
         Ok(verified) => verified,
         Err(error) => {
-            explain(out, &format!("{error:#}"), || unjudged_status(&quote, &report, &collateral));
+            explain(out, &format!("{error:#}"), &collateral, now, || {
+                unjudged_status(&quote, &report, &collateral)
+            });
             return None;
         }
     };
@@ -154,12 +156,12 @@ fn attributes(quote: &Quote, report: &TDReport10) -> Result<()> {
     require!(
         attributes.sec.sept_ve_disable,
         UntrustedPlatform,
-        "the VM was launched without SEPT_VE_DISABLE, so its host can inject exceptions; launch it with"
+        "the VM was launched without SEPT_VE_DISABLE, so its host can inject exceptions; turn that attribute on"
     );
     require!(
         !attributes.sec.migratable && !has_service_td,
         DebugGuest,
-        "the VM is migratable or has a service TD, which can read it; launch it without"
+        "the VM is migratable or has a service TD, which can read it; turn both off"
     );
     require!(
         attributes.reserved == 0,
@@ -184,7 +186,17 @@ fn judge_status(status: &str, advisories: &[String], acceptance: &Acceptance) ->
 
 /// Files `dcap-qvl`'s error, which is only text, under the check that it belongs to. Whichever that
 /// is, the chip's check stays skipped, so the evidence is refused.
-fn explain(out: &mut Appraisal, error: &str, status: impl FnOnce() -> Option<TcbStatusWithAdvisory>) {
+fn explain(
+    out: &mut Appraisal,
+    error: &str,
+    collateral: &Collateral,
+    now: Time,
+    status: impl FnOnce() -> Option<TcbStatusWithAdvisory>,
+) {
+    let dates = || {
+        serde_json::from_str::<TcbInfo>(&collateral.tcb_info)
+            .map(|info| format!(": the TCB info is for {} to {}", info.issue_date, info.next_update))
+    };
     let says = |words: &[&str]| words.iter().any(|words| error.contains(words));
     let outdated = |status: &str| {
         Err::<String, Refusal>(refusal!(
@@ -205,8 +217,23 @@ fn explain(out: &mut Appraisal, error: &str, status: impl FnOnce() -> Option<Tcb
             out.tcb_status = Some(status.to_string());
             out.details.insert("advisory_ids", json!(advisory_ids));
         }
+    } else if says(&["Expired", "expired", "NotValidYet", "in the future"]) {
+        out.record(
+            "signature",
+            Err(refusal!(
+                ExpiredCertificate,
+                "the collateral or a certificate is not valid at {now}{}",
+                dates().unwrap_or_default()
+            )),
+        );
     } else {
-        out.record("signature", Err(refusal!(BadEvidence, "the quote or its collateral is not genuine, not for this platform, or not valid at this time: {error}")));
+        out.record(
+            "signature",
+            Err(refusal!(
+                BadEvidence,
+                "the quote or its collateral is not genuine, or not for this platform: {error}"
+            )),
+        );
     }
 }
 

@@ -26,5 +26,6 @@ pub const MANIFEST_PATH: &str = ".tcx/manifest";
 /// The directory of the layers' disk files, relative to the same root.
 pub const LAYERS_PATH: &str = ".tcx/layers";
 
-/// The command of a sealed image's outer configuration. No such file exists.
-pub const PLACEHOLDER_COMMAND: &str = "/.tcx/sealed";
+/// The command of a sealed image's outer configuration. No such file exists, so another runtime
+/// shows this name in its error.
+pub const PLACEHOLDER_COMMAND: &str = "/.tcx/sealed-image--run-it-with--runtime-tcx";

@@ -4,6 +4,7 @@
 pub mod capabilities;
 mod decide;
 mod grant;
+mod hosts;
 mod request;
 pub mod signals;
 mod spec;
@@ -11,6 +12,7 @@ mod user;
 
 pub use decide::{Action, Allowed, Bound, Caller, decide};
 pub use grant::{ContainerGrant, Grant, Logs, Policy, Terms, check_id_prefix};
+pub use hosts::with_own_localhost;
 pub use request::{ContainerRequest, is_host_name};
 pub use spec::{Layout, Plan, SANDBOX_FILES};
 pub use user::User;

@@ -247,6 +247,14 @@ proptest! {
     }
 
     #[test]
+    fn no_hosts_file_moves_localhost(lines in vec("(10.0.0.1|::2|junk)([ \t\r\x0b\0#.]{1,2}(?i-u:localhost|ip6-localhost|db)\\.?){0,3}", 0..4)) {
+        let file = String::from_utf8(with_own_localhost(format!("{}\n10.0.0.9 kept LocalHost.\n", lines.join("\n")).as_bytes())).unwrap();
+        let (own, rest): (Vec<_>, Vec<_>) = file.lines().partition(|line| line.to_lowercase().contains("localhost"));
+        prop_assert_eq!(own.iter().map(|line| line.split('\t').next().unwrap()).collect::<Vec<_>>(), ["127.0.0.1", "::1"]);
+        prop_assert_eq!(rest.last(), Some(&"10.0.0.9\tkept"));
+    }
+
+    #[test]
     fn any_account_files_give_a_user_with_its_group_first(user in "[ab01:]{0,4}", passwd in "[ab01:,#\n]{0,40}", group in "[ab01:,#\n]{0,40}") {
         if let Ok(user) = User::resolve(&user, &passwd, &group) {
             prop_assert_eq!(user.groups[0], user.gid);

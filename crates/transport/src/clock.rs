@@ -8,7 +8,8 @@ use std::{
 use tcx_pki::{Domain, Result, Time, random, statements::SignedTime};
 use tcx_proto::common::{Nonce, Signed};
 
-/// The last signed time plus the time since. It only moves forward.
+/// The latest signed time plus the time since. An earlier signed time is never taken, and a later one
+/// always is, so that a local clock that runs fast does not stay ahead.
 #[derive(Debug)]
 pub struct Clock(Mutex<(Duration, Instant)>);
 
@@ -43,7 +44,7 @@ impl Clock {
 
     fn advance(&self, to: Duration) {
         let mut state = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        if to > state.0.saturating_add(state.1.elapsed()) {
+        if to > state.0 {
             *state = (to, Instant::now());
         }
     }
@@ -52,6 +53,13 @@ impl Clock {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_signed_time_corrects_a_fast_clock() {
+        let clock = Clock(Mutex::new((Duration::from_secs(100), Instant::now() - Duration::from_secs(3600))));
+        clock.advance(Duration::from_secs(200));
+        assert!((Time(200)..Time(3600)).contains(&clock.now()));
+    }
 
     #[test]
     fn never_goes_back() {

@@ -1,10 +1,10 @@
 //! AMD's products, their roots, and their firmware levels.
 
-use std::{fmt, str::FromStr};
+use std::{collections::BTreeMap, fmt, str::FromStr};
 
 use serde::{Deserialize, Serialize};
 use sev::certs::snp::builtin::{genoa, milan, turin};
-use tcx_pki::{Digest, Refusal, Result, refusal};
+use tcx_pki::{Digest, Refusal, Result, refusal, require};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Product {
@@ -101,14 +101,6 @@ impl Tcb {
             microcode: self.microcode.min(other.microcode),
         }
     }
-
-    /// Reads `PRODUCT:PART=LEVEL,…`.
-    pub fn parse_floor(text: &str) -> Result<(Product, Self)> {
-        let parts = text.split_once(':').ok_or_else(|| {
-            refusal!(Malformed, "{text:?} is not a floor; write one such as Milan:snp=24,microcode=213")
-        })?;
-        Ok((parts.0.parse()?, parts.1.parse()?))
-    }
 }
 
 impl fmt::Display for Tcb {
@@ -126,7 +118,14 @@ impl FromStr for Tcb {
     type Err = Refusal;
 
     fn from_str(text: &str) -> Result<Self> {
-        let (mut tcb, mut seen) = (Self::default(), Vec::new());
+        Self::default().with(text)
+    }
+}
+
+impl Tcb {
+    /// With the parts that `text` names changed.
+    fn with(self, text: &str) -> Result<Self> {
+        let (mut tcb, mut seen) = (self, Vec::new());
         for part in text.split(',') {
             let bad = || {
                 refusal!(
@@ -147,5 +146,37 @@ impl FromStr for Tcb {
             } = level.parse().map_err(|_| bad())?;
         }
         Ok(tcb)
+    }
+}
+
+/// `PRODUCT:PART=LEVEL,…`, as it is typed.
+#[derive(Clone, Debug)]
+pub struct Floor {
+    product: Product,
+    levels: String,
+}
+
+impl Floor {
+    /// The parts that it does not name stay as they are.
+    pub fn set_in(&self, floors: &mut BTreeMap<Product, Tcb>) {
+        let floor = floors.entry(self.product).or_default();
+        *floor = floor.with(&self.levels).expect("the levels were read when the floor was");
+    }
+}
+
+impl FromStr for Floor {
+    type Err = Refusal;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let (product, levels) = text.split_once(':').ok_or_else(|| {
+            refusal!(Malformed, "{text:?} is not a floor; write one such as Milan:snp=24,microcode=213")
+        })?;
+        let product = product.parse()?;
+        require!(
+            levels.parse::<Tcb>()?.fmc == 0 || product == Product::Turin,
+            Malformed,
+            "a {product} has no fmc; leave it out"
+        );
+        Ok(Self { product, levels: levels.into() })
     }
 }

@@ -80,6 +80,20 @@ fn a_crl_must_be_current_whole_and_clear_of_the_ask() {
 }
 
 #[test]
+fn raising_one_part_of_a_floor_keeps_the_others() {
+    let mut floors = Default::default();
+    for text in ["milan:snp=24,microcode=213", "Milan:microcode=220"] {
+        text.parse::<snp::Floor>().unwrap().set_in(&mut floors);
+    }
+    assert_eq!(floors[&snp::Product::Milan], Tcb { snp: 24, microcode: 220, ..Tcb::default() });
+    assert!(
+        ["Milan:fmc=1", "Milan", "Milan:", "Rome:snp=1", "Milan:snp=256"]
+            .iter()
+            .all(|text| text.parse::<snp::Floor>().is_err())
+    );
+}
+
+#[test]
 fn evidence_and_certificates_are_read_as_people_save_them() {
     let Evidence { report, certificates, collateral, .. } = evidence(&guest());
     let wrapped = |text: String| {

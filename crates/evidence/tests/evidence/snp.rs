@@ -48,12 +48,10 @@ impl Case {
             .unwrap()
             .iter()
             .map(|(part, level)| format!("{part}={level}"));
-        Tcb::parse_floor(&format!(
-            "{}:{}",
-            self.expected["product"].as_str().unwrap(),
-            levels.collect::<Vec<_>>().join(",")
-        ))
-        .unwrap()
+        (
+            self.expected["product"].as_str().unwrap().parse().unwrap(),
+            levels.collect::<Vec<_>>().join(",").parse().unwrap(),
+        )
     }
 }
 

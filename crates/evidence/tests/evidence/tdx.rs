@@ -106,7 +106,10 @@ fn collateral_has_dates_and_must_be_there() {
     for case in acceptable() {
         let time = |name: &str| case.expected[name].as_str().unwrap().parse::<Time>().unwrap().0;
         for at in [time("collateral_not_before") - 1, time("collateral_not_after") + 1] {
-            assert_eq!(failures(&lenient().appraise(&case.evidence, Time(at))), ["signature"]);
+            assert_eq!(
+                lenient().appraise(&case.evidence, Time(at)).accepted().unwrap_err().code,
+                Code::ExpiredCertificate
+            );
         }
         assert_eq!(failures(&case.changed(|evidence| evidence.collateral.clear())), ["collateral"]);
     }

@@ -53,7 +53,7 @@ async fn the_host_sees_only_ports_and_the_stop_signal() {
     let config = out.json(outer["config"]["digest"].as_str().unwrap());
     assert_eq!(
         config["config"],
-        json!({ "Cmd": ["/.tcx/sealed"], "ExposedPorts": { "80/tcp": {} }, "StopSignal": "SIGQUIT" })
+        json!({ "Cmd": [tcx_layer::PLACEHOLDER_COMMAND], "ExposedPorts": { "80/tcp": {} }, "StopSignal": "SIGQUIT" })
     );
 
     let manifest = bench.manifest("oci:~/out").await;

@@ -5,7 +5,7 @@ use std::io::Write;
 use anyhow::Result;
 use tcx_deploy::Service;
 use tcx_evidence::{
-    snp::{Product, Tcb},
+    snp::{Floor, Product, Tcb},
     tdx::{self, TcbStatus},
 };
 
@@ -17,9 +17,9 @@ enum Choice {
 
 #[derive(clap::Args)]
 pub struct Command {
-    /// The oldest SEV-SNP firmware of a product, as in Milan:snp=24,microcode=213
-    #[arg(long, value_name = "PRODUCT:LEVELS", value_parser = Tcb::parse_floor)]
-    floor: Vec<(Product, Tcb)>,
+    /// The oldest SEV-SNP firmware of a product, as in Milan:snp=24,microcode=213; other parts stay
+    #[arg(long, value_name = "PRODUCT:LEVELS")]
+    floor: Vec<Floor>,
     /// Remove a product's floor, and so refuse the product
     #[arg(long, value_name = "PRODUCT")]
     no_floor: Vec<Product>,
@@ -37,7 +37,7 @@ pub struct Command {
 pub fn run(command: Command, service: &Service, out: &mut impl Write) -> Result<()> {
     let accepted = service.accept(|acceptance| {
         acceptance.floors.retain(|product, _| !command.no_floor.contains(product));
-        acceptance.floors.extend(command.floor);
+        command.floor.iter().for_each(|floor| floor.set_in(&mut acceptance.floors));
         acceptance.require_crl =
             command.missing_crl.map_or(acceptance.require_crl, |choice| choice == Choice::Refuse);
         acceptance.allow_unnamed_chip =

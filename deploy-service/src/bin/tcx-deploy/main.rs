@@ -152,7 +152,13 @@ fn run(arguments: Arguments) -> Result<()> {
                 )?;
             }
         }
-        Command::Reference(ReferenceCommand::Rm { release }) => service.remove_references(&release)?,
+        Command::Reference(ReferenceCommand::Rm { release }) => {
+            for other in service.remove_references(&release)? {
+                eprintln!(
+                    "tcx-deploy: warning: some of its values are still accepted, as part of release {other}"
+                );
+            }
+        }
         Command::Host(HostCommand::Ls) => {
             for host in service.hosts()? {
                 let state = if host.revoked { "revoked" } else { "enrolled" };

@@ -7,7 +7,7 @@ use tcx_pki::{
 };
 use tcx_policy::{ContainerRequest, Grant, Logs};
 use tcx_proto::{
-    agent::{Configure, Kill, Request, Resize, Stdio, request::Call},
+    agent::{Configure, Interface, Kill, Prefix, Request, Resize, Route, Stdio, request::Call},
     common::{Nonce, Selector, selector::Choice},
 };
 use tcx_transport::ask;
@@ -167,6 +167,29 @@ async fn the_host_gets_no_input_signal_or_evidence_beyond_the_grant() {
     }
     vm.over_tls(&scene.alice.credential, true).await.call(kill(1, false)).await.unwrap();
     assert_eq!(vm.machine.take(), ["signal 10", "signal 15", "signal 9", "signal 1"]);
+}
+
+#[tokio::test]
+async fn the_host_cannot_lead_loopback_addresses_to_itself() {
+    let scene = Scene::new().await;
+    let vm = scene.bind(scene.image.selector(None)).await.unwrap();
+    let mut host = vm.as_host().await;
+    for address in [vec![127, 0, 0, 2], std::net::Ipv6Addr::LOCALHOST.octets().into()] {
+        let prefix = Prefix { length: 8 * address.len() as u32, address };
+        let route = Route { destination: Some(prefix.clone()), gateway: Vec::new() };
+        for interface in [
+            Interface { addresses: vec![prefix], ..Default::default() },
+            Interface { routes: vec![route], ..Default::default() },
+        ] {
+            refused(
+                host.call(Call::Configure(Configure { interface: Some(interface), ..Default::default() }))
+                    .await,
+                Code::NotGranted,
+                "loopback",
+            );
+        }
+    }
+    assert!(vm.machine.take().is_empty());
 }
 
 #[tokio::test]

@@ -65,7 +65,9 @@ async fn reference_values_change_while_all_is_running() {
     let next =
         Reference { platform: Platform::Sim, role: GuestRole::Agent, measurement: Measurement([3; 48]) };
     let launch = scene.host.agent_launch().with(snp::MEASUREMENT, &next.measurement.0);
-    let release = scene.world.service.add_references(&[next]).unwrap();
+    let release = scene.world.service.add_references(std::slice::from_ref(&next)).unwrap();
+    let again = scene.world.service.add_references(&[next.clone(), next]).unwrap();
+    assert_eq!(scene.world.service.remove_references(&again).unwrap(), [release.clone()].into());
     let vm = Vm::boot(launch).await.unwrap();
     // The Root VM still has the old values, and the Deploy Service checks for itself.
     scene.world.service.remove_references(&release).unwrap();
@@ -267,7 +269,7 @@ async fn the_domain_decides_which_platforms_are_good_enough() {
     let vm = Vm::boot(launch).await.unwrap();
 
     service
-        .accept(|acceptance| acceptance.floors.extend([snp::Tcb::parse_floor("Milan:snp=1").unwrap()]))
+        .accept(|acceptance| "Milan:snp=1".parse::<snp::Floor>().unwrap().set_in(&mut acceptance.floors))
         .unwrap();
     refused(
         vm.as_host().await.bind(scene.image.selector(None)).await,
