@@ -186,3 +186,71 @@ impl host_server::Host for Api {
         reply(self.open_tunnel(request.into_inner()).await)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use tcx_pki::{Code, Credential, Subject, Time, Validity};
+    use tcx_proto::host::{host_client::HostClient, tunnel::Open};
+    use tcx_transport::{ask, channel, serve, tls};
+
+    use super::*;
+    use crate::{collateral::Collateral, deploy::DeployLink, platform::Processor, user::User};
+
+    #[tokio::test]
+    async fn over_the_network_an_owner_may_only_look_and_call_as_an_owner() {
+        let (dir, always) = (tempfile::tempdir().unwrap(), Validity { from: Time(0), until: Time(1) });
+        let root = Credential::new_root(always).unwrap();
+        let member = |roles: [Role; 2]| {
+            roles.into_iter().fold(root.clone(), |issuer, role| {
+                issuer.delegate(&Subject::new(role, "a".parse().unwrap()), always).unwrap()
+            })
+        };
+        let (owner, credential) = (member([Role::OwnerCa, Role::Owner]), member([Role::HostCa, Role::Host]));
+        let config = toml::from_str(&format!(
+            "platform = 'sim'\nstate_dir = {:?}\ncollateral.fetch = false",
+            dir.path()
+        ))
+        .unwrap();
+        let host = Arc::new(Host {
+            processor: Processor::open(&config).unwrap(),
+            collateral: Collateral::open(&config).unwrap(),
+            user: User { uid: 1, gid: 1 },
+            deploy: DeployLink::new(String::new(), credential.clone()),
+            root_vm: Default::default(),
+            credential,
+            config,
+        });
+        let fleet = Fleet::open(host.clone()).await.unwrap();
+        let connect = async |caller| {
+            let ((near, far), wanted) = (
+                tokio::io::duplex(1 << 16),
+                tls::Server { domain: root.domain.id(), role: Role::Host, now: Some(Time(0)) },
+            );
+            let (connected, (io, session)) = tokio::try_join!(
+                tls::connect(near, wanted, caller),
+                tls::accept(far, &host.credential, Time(0))
+            )
+            .unwrap();
+            tokio::spawn(serve(io, server(host.clone(), fleet.clone(), Caller::Remote(session)), None));
+            HostClient::new(channel(connected.io).await.unwrap())
+        };
+
+        let mut client = connect(Some(&owner)).await;
+        ask("", client.list(Empty {})).await.unwrap();
+        let refusals = [
+            ask("", client.acquire(AcquireRequest::default())).await.unwrap_err(),
+            ask("", client.attach_disks(AttachDisksRequest::default())).await.unwrap_err(),
+            ask("", client.attach_network(AttachNetworkRequest::default())).await.unwrap_err(),
+            ask("", client.label(LabelRequest::default())).await.unwrap_err(),
+            ask("", client.wait(VmId::default())).await.unwrap_err(),
+            ask("", client.release(VmId::default())).await.unwrap_err(),
+            tunnel::open(&mut client, Open { id: "a".into(), as_owner: false }).await.unwrap_err(),
+            ask("", connect(Some(&host.credential)).await.list(Empty {})).await.unwrap_err(),
+        ];
+        assert!(refusals.iter().all(|refusal| refusal.code == Code::WrongRole), "{refusals:?}");
+        assert_eq!(
+            ask("", connect(None).await.list(Empty {})).await.unwrap_err().code,
+            Code::Unauthenticated
+        );
+    }
+}

@@ -70,6 +70,7 @@ fn a_chain_is_one_domains_and_as_short_lived_as_its_shortest_link() {
         code(ROOT.domain.verify(&credential_in(&other, Role::Owner).chain, Role::Owner, NOW)),
         Code::WrongDomain
     );
+    assert_eq!(code(Domain::from_der(&credential(Role::OwnerCa).chain[0])), Code::BadCertificate);
     // It names this domain, and another root signed it.
     let forged = Credential { domain: ROOT.domain.clone(), ..other }
         .delegate(&subject(Role::Service), ALWAYS)
@@ -89,6 +90,8 @@ fn a_document_needs_its_signer_kind_and_version() {
         (credential(Role::Service), RootVmList { version: 1, number: 1, expires: NOW, keys: Vec::new() });
     let open = |bytes: Vec<u8>| ROOT.domain.open::<RootVmList>(&bytes, NOW);
     open(service.sign(&list).unwrap()).unwrap();
+    let unverified = Envelope::parse(&service.sign(&list).unwrap()).unwrap().unverified::<SignedTime>();
+    assert!(unverified.unwrap_err().message.contains("another kind"));
     assert_eq!(code(open(credential(Role::Owner).sign(&list).unwrap())), Code::WrongRole);
     assert_eq!(
         code(open(service.sign(&SignedTime { version: 1, nonce: [0; 32], unix_millis: 0 }).unwrap())),

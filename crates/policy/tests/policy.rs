@@ -108,6 +108,13 @@ fn terms_that_make_no_sense_are_refused() {
 }
 
 #[test]
+fn a_grant_has_a_size_limit_and_a_container_needs_a_command() {
+    let large = ContainerGrant { args: vec!["x".repeat(300 << 10)], ..ContainerGrant::new(IMAGE) };
+    assert!(open(&Grant::new(&terms(large), None).unwrap()).unwrap_err().message.contains("the limit is"));
+    assert!(Plan::new(&ImageConfig::default(), &ContainerGrant::new(IMAGE), &Default::default()).is_err());
+}
+
+#[test]
 fn the_grant_overrides_the_image_and_the_host_only_what_is_left_to_it() {
     let grant = ContainerGrant {
         args: vec!["arg".into()],

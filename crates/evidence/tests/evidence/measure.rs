@@ -153,7 +153,7 @@ fn each_released_model_and_count_has_a_digest_of_its_own() {
         CpuModel::released().iter().flat_map(|model| firmware.digests(64, model, 1, None).unwrap()).collect();
     assert_eq!(all.iter().map(|digest| digest.0).collect::<std::collections::HashSet<_>>().len(), 4 * 64);
     assert_eq!(all[6], firmware.digest(7, &CpuModel::default(), 1, None).unwrap());
-    assert!(firmware.digest(0, &CpuModel::default(), 1, None).is_err());
+    assert!([0, 4097].iter().all(|vcpus| firmware.digest(*vcpus, &CpuModel::default(), 1, None).is_err()));
 }
 
 proptest! {

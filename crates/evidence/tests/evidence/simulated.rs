@@ -52,6 +52,7 @@ fn a_signed_report_must_agree_with_its_certificate() {
         ),
         (guest().with(snp::VERSION, &[3, 0, 0, 0]).with(snp::CPU, &[0x19, 0x11]), &["endorsement"]),
         (guest().with(snp::VERSION, &[4, 0, 0, 0]).with(snp::CPU, &[0x19, 0x01]), &[]),
+        (guest().with(snp::SIGNATURE_ALGORITHM, &[2, 0, 0, 0]), &["format"]),
         (guest().with(snp::VERSION, &[1, 0, 0, 0]), &["format"]),
         (guest().with(snp::VERSION, &[6, 0, 0, 0]), &["format"]),
         (guest().with(snp::KEY_INFO, &[0x1c, 0, 0, 0]), &["format"]),

@@ -8,7 +8,7 @@ use tcx_evidence::{
     Acceptance, Appraisal, Chip, Evidence, Platform, input,
     snp::{self, Product, Tcb},
 };
-use tcx_pki::Time;
+use tcx_pki::{Code, Time};
 
 use crate::{failures, seeded, vectors};
 
@@ -174,7 +174,10 @@ fn another_vectors_certificate_or_a_crl_from_elsewhere_fails() {
             ),
             ["revocation"]
         );
-        assert_eq!(failures(&case.changed(|evidence| drop(evidence.certificates.remove(0)))), ["signature"]);
+        assert_eq!(
+            case.changed(|evidence| drop(evidence.certificates.remove(0))).accepted().unwrap_err().code,
+            Code::MissingCollateral
+        );
         // AMD's ASKs and ARKs are known, and its ASVKs are not.
         assert_eq!(
             case.changed(|evidence| evidence.certificates.truncate(1)).accepted().is_ok(),

@@ -111,7 +111,10 @@ fn collateral_has_dates_and_must_be_there() {
                 Code::ExpiredCertificate
             );
         }
-        assert_eq!(failures(&case.changed(|evidence| evidence.collateral.clear())), ["collateral"]);
+        assert_eq!(
+            case.changed(|evidence| evidence.collateral.clear()).accepted().unwrap_err().code,
+            Code::MissingCollateral
+        );
     }
     assert!(tdx::parse_status("Revoked").is_err());
 }

@@ -35,6 +35,38 @@ async fn a_granted_container_runs_and_repeated_calls_change_nothing() {
 }
 
 #[tokio::test]
+async fn calls_have_an_order_and_limits_and_none_is_made_again_differently() {
+    let scene = Scene::new().await;
+    let vm = scene.bind(scene.image.selector(None)).await.unwrap();
+    let (mut host, configure) = (vm.as_host().await, Configure::default);
+    host.create(&scene.image.manifest, 2, &Default::default()).await.unwrap();
+    refused(host.call(Call::Start(process())).await, Code::OutOfOrder, "its network");
+    refused(
+        host.call(Call::Configure(Configure { hostname: "a\nb".into(), ..configure() })).await,
+        Code::Malformed,
+        "host name",
+    );
+    refused(
+        host.call(Call::Configure(Configure { hosts: vec![0; 70_000], ..configure() })).await,
+        Code::Malformed,
+        "may each have",
+    );
+    host.start().await.unwrap();
+    refused(
+        host.call(Call::Configure(Configure { hostname: "b".into(), ..configure() })).await,
+        Code::OutOfOrder,
+        "configured already",
+    );
+    refused(
+        host.create(&scene.image.manifest, 3, &Default::default()).await,
+        Code::OutOfOrder,
+        "has this id",
+    );
+    let mut owner = vm.over_tls(&scene.alice.credential, true).await;
+    refused(owner.call(Call::Attest(Nonce { nonce: Vec::new() })).await, Code::Malformed, "nonce");
+}
+
+#[tokio::test]
 async fn one_bind_is_one_run() {
     let scene = Scene::new().await;
     let mut host = scene.running().await.as_host().await;
@@ -126,7 +158,7 @@ async fn only_the_granted_manifest_runs_with_all_of_its_layers() {
         refused(
             host.create(&signed, changed.layers.len() as u32, &request).await,
             Code::WrongImage,
-            "manifest was changed",
+            "does not allow image",
         );
     }
     refused(host.create(&scene.image.manifest, 1, &request).await, Code::BadLayer, "a layer is missing");

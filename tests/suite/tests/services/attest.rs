@@ -5,7 +5,10 @@ use tcx_client::{
     attest::{Expectation, Report, attest},
 };
 use tcx_evidence::{Outcome, Purpose};
-use tcx_pki::{Code, Digest, Role, SigningKey, Subject, Validity};
+use tcx_pki::{
+    Code, Digest, Role, SigningKey, Subject, Validity,
+    statements::{Mode, Receipt},
+};
 use tcx_proto::{
     Reply,
     agent::{self, Frame, Proof, agent_server, request::Call, response::Answer},
@@ -82,11 +85,13 @@ async fn a_verdict_follows_the_domains_present_state() {
     assert_eq!(failures(&check().await), [("measurement", Code::UnknownMeasurement)]);
 }
 
-/// It ends TLS under a certificate from a broken Root VM, and shows a real guest's evidence.
+/// It ends TLS under a certificate from a broken Root VM, and shows a real guest's evidence of what it likes.
 #[derive(Clone)]
 struct Impostor {
     guest: std::sync::Arc<tcx_guest::Guest>,
     is_fresh: bool,
+    receipt: Vec<u8>,
+    images: Vec<Digest>,
 }
 
 #[tonic::async_trait]
@@ -102,11 +107,20 @@ impl agent_server::Agent for Impostor {
         let Some(Call::Attest(nonce)) = request.into_inner().call else { panic!("not a challenge") };
         let attestation = self
             .guest
-            .attest(Purpose::Prove { nonce: &nonce.nonce, session: &session, receipt: &[], images: &[] })
+            .attest(Purpose::Prove {
+                nonce: &nonce.nonce,
+                session: &session,
+                receipt: &self.receipt,
+                images: &self.images,
+            })
             .await
             .unwrap();
         reply(Ok(agent::Response {
-            answer: Some(Answer::Proof(Proof { attestation: Some(attestation.into()), ..Proof::default() })),
+            answer: Some(Answer::Proof(Proof {
+                attestation: Some(attestation.into()),
+                receipt: self.receipt.clone(),
+                images: self.images.iter().map(|id| id.0.into()).collect(),
+            })),
         }))
     }
 
@@ -131,11 +145,71 @@ async fn a_root_vms_word_is_not_enough() {
     let credential = tcx_pki::Credential { key, chain, ..root_vm };
     for (is_fresh, code) in [(false, Code::ReplayedEvidence), (true, Code::BadEvidence)] {
         let ((near, far), credential) = (tokio::io::duplex(1 << 16), credential.clone());
-        let server = agent_server::AgentServer::new(Impostor { guest: guest.clone(), is_fresh });
+        let server = agent_server::AgentServer::new(Impostor {
+            guest: guest.clone(),
+            is_fresh,
+            receipt: Vec::new(),
+            images: Vec::new(),
+        });
         tokio::spawn(async move {
             let (io, session) = tls::accept(far, &credential, now).await.unwrap();
             serve(io, server, Some(session)).await;
         });
         assert_eq!(failures(&verdict(near, &scene, of(&scene.alice)).await), [("platform", code)]);
+    }
+}
+
+#[tokio::test]
+async fn a_vm_that_was_taken_over_can_claim_only_its_own_receipt_and_its_images() {
+    let scene = Scene::new().await;
+    let (root_vm, now, service) =
+        (scene.host.root_vm_credential().await, scene.world.now(), scene.world.service_credential());
+    let guest = std::sync::Arc::new(scene.host.agent_launch().guest().await.unwrap());
+    let subject = Subject::new(Role::Vm, "a".parse().unwrap());
+    guest
+        .adopt(
+            root_vm
+                .issue(
+                    &subject,
+                    guest.key().signing,
+                    Validity { from: now.minus(HOUR), until: now.plus(HOUR) },
+                )
+                .unwrap(),
+            Role::Vm,
+        )
+        .unwrap();
+    let (own, other) = (guest.key(), scene.host.agent_launch().guest().await.unwrap().key());
+    let (owner, granted, zero) = (&scene.alice.name, vec![scene.image.id], Digest([0; 32]));
+    for (vm, images, failed) in [
+        (own, granted.clone(), vec![]),
+        (other, granted.clone(), vec![("owner", Code::BadEvidence)]),
+        (own, vec![], vec![("image", Code::WrongImage)]),
+        (own, vec![zero], vec![("image", Code::WrongImage)]),
+    ] {
+        let receipt = Receipt {
+            version: 1,
+            vm,
+            nonce: zero.0,
+            owner: owner.clone(),
+            grant: scene.grant,
+            images: granted.clone(),
+            mode: Mode::Granted,
+            host: owner.clone(),
+            time: now,
+            keys: zero,
+        };
+        let impostor = Impostor {
+            guest: guest.clone(),
+            is_fresh: true,
+            receipt: service.sign(&receipt).unwrap(),
+            images,
+        };
+        let (near, far) = tokio::io::duplex(1 << 16);
+        tokio::spawn(async move {
+            let guest = impostor.guest.clone();
+            let (io, session) = guest.accept(far).await.unwrap();
+            serve(io, agent_server::AgentServer::new(impostor), Some(session)).await;
+        });
+        assert_eq!(failures(&verdict(near, &scene, of(&scene.alice)).await), failed);
     }
 }

@@ -5,7 +5,9 @@ use std::sync::Arc;
 use tcx_client::Deploy;
 use tcx_evidence::{Purpose, host_data, snp};
 use tcx_guest::Guest;
-use tcx_pki::{BoxKey, Code, Credential, Result, Role, Secret, random, statements::Receipt};
+use tcx_pki::{
+    BoxKey, Code, Credential, Result, Role, Secret, Subject, Time, Validity, random, statements::Receipt,
+};
 use tcx_policy::Grant;
 use tcx_proto::{
     Message, Reply,
@@ -20,7 +22,7 @@ use tcx_root_vm::RootVm;
 use tcx_transport::{ask, serve};
 use tonic::Request;
 
-use crate::world::{Host, Scene, Upstream, Vm, refused};
+use crate::world::{Host, Launch, Scene, Upstream, Vm, refused};
 
 async fn request(guest: &Guest, selector: &Selector) -> BindRequest {
     let (nonce, selector) = (random(), selector.encode_to_vec());
@@ -160,9 +162,7 @@ async fn racing_binds_do_not_pass_a_grants_cap() {
 async fn a_vm_that_was_launched_for_a_grant_takes_no_other() {
     let scene = Scene::new().await;
     let other = scene.image.grant(&scene.alice, None, |terms| terms.containers[0].stdin = true).await;
-    let mut launch =
-        scene.host.agent_launch().with(snp::HOST_DATA, &host_data(scene.image.domain, Some(scene.grant)));
-    launch.relays.pinned_grant = Some(scene.grant);
+    let launch = pinned_launch(&scene);
     let attempt = async |grant| {
         Vm::boot(launch.clone()).await.unwrap().as_host().await.bind(scene.image.selector(Some(grant))).await
     };
@@ -186,7 +186,7 @@ async fn a_vm_cannot_renew_with_anothers_receipt() {
     );
 }
 
-type Change = Arc<dyn Fn(&mut Binding) + Send + Sync>;
+type Change = Arc<dyn Fn(&mut Binding, &mut Chain) + Send + Sync>;
 
 /// A Root VM that changes what it injects.
 #[derive(Clone)]
@@ -204,7 +204,8 @@ impl root_vm_server::RootVm for Swapper {
 
     async fn bind(&self, request: Request<BindRequest>) -> Reply<Injection> {
         let mut injection = self.0.bind(request).await?;
-        self.1(injection.get_mut().binding.as_mut().unwrap());
+        let Injection { binding, chain } = injection.get_mut();
+        self.1(binding.as_mut().unwrap(), chain.as_mut().unwrap());
         Ok(injection)
     }
 }
@@ -221,24 +222,14 @@ async fn a_root_vm_that_swaps_anything_is_found_out() {
         root_vm.sign(&domain.open_undated::<Receipt>(receipt).unwrap().document).unwrap()
     };
     let changes: [(Change, &str); 4] = [
-        (Arc::new(move |binding| binding.grant = looser.clone()), "another policy"),
-        (Arc::new(move |binding| binding.keys = keys.clone()), "other keys"),
-        (Arc::new(move |binding| *binding = earlier.clone()), "the receipt of another bind"),
-        (Arc::new(move |binding| binding.receipt = resigned(&binding.receipt)), "did not sign"),
+        (Arc::new(move |binding, _| binding.grant = looser.clone()), "another policy"),
+        (Arc::new(move |binding, _| binding.keys = keys.clone()), "other keys"),
+        (Arc::new(move |binding, _| *binding = earlier.clone()), "the receipt of another bind"),
+        (Arc::new(move |binding, _| binding.receipt = resigned(&binding.receipt)), "did not sign"),
     ];
 
-    let broken = scene.host.broken_root_vm().await;
     for (change, words) in changes {
-        let (mut launch, broken, swapper) =
-            (scene.host.agent_launch(), broken.clone(), Swapper(scene.host.root_vm.clone(), change));
-        launch.relays.upstream = Upstream::Server(Arc::new(move |io| {
-            let (broken, server) = (broken.clone(), RootVmServer::new(swapper.clone()));
-            tokio::spawn(async move {
-                let (io, session) = broken.accept(io).await.unwrap();
-                serve(io, server, Some(session)).await;
-            });
-        }));
-        let vm = Vm::boot(launch).await.unwrap();
+        let vm = behind_a_swapper(&scene, scene.host.agent_launch(), change).await;
         let mut host = vm.as_host().await;
         refused(host.bind(scene.image.selector(None)).await, Code::SwappedPolicy, words);
         refused(
@@ -248,4 +239,73 @@ async fn a_root_vm_that_swaps_anything_is_found_out() {
         );
         assert!(vm.machine.take().is_empty());
     }
+}
+
+#[tokio::test]
+async fn a_vm_takes_no_certificate_for_another_key() {
+    let scene = Scene::new().await;
+    let subject = Subject::new(Role::Vm, "other".parse().unwrap());
+    let foreign = scene
+        .host
+        .root_vm_credential()
+        .await
+        .delegate(&subject, Validity { from: Time(0), until: Time(u64::MAX) })
+        .unwrap()
+        .chain;
+    let vm = behind_a_swapper(
+        &scene,
+        scene.host.agent_launch(),
+        Arc::new(move |_, chain| chain.certificates = foreign.clone()),
+    )
+    .await;
+    refused(vm.as_host().await.bind(scene.image.selector(None)).await, Code::BadCertificate, "another key");
+}
+
+#[tokio::test]
+async fn not_even_the_deploy_service_swaps_a_grant_that_was_named_or_pinned() {
+    let scene = Scene::new().await;
+    let (service, mut terms) = (scene.world.service_credential(), scene.image.terms(&scene.alice));
+    terms.containers[0].stdin = true;
+    let looser = Grant::new(&terms, None).unwrap();
+    let (id, signed) = (looser.id(), scene.alice.credential.sign(&looser).unwrap());
+    let swap: Change = Arc::new(move |binding, _| {
+        let receipt = Receipt {
+            grant: id,
+            ..service.domain.open_undated::<Receipt>(&binding.receipt).unwrap().document
+        };
+        (binding.receipt, binding.grant) = (service.sign(&receipt).unwrap(), signed.clone());
+    });
+    let bind = async |launch, grant| {
+        behind_a_swapper(&scene, launch, swap.clone())
+            .await
+            .as_host()
+            .await
+            .bind(scene.image.selector(grant))
+            .await
+    };
+    refused(
+        bind(scene.host.agent_launch(), Some(scene.grant)).await,
+        Code::SwappedPolicy,
+        "than the one asked for",
+    );
+    refused(bind(pinned_launch(&scene), None).await, Code::NotGranted, "launched for another grant");
+}
+
+async fn behind_a_swapper(scene: &Scene, mut launch: Launch, change: Change) -> Vm {
+    let (broken, swapper) = (scene.host.broken_root_vm().await, Swapper(scene.host.root_vm.clone(), change));
+    launch.relays.upstream = Upstream::Server(Arc::new(move |io| {
+        let (broken, server) = (broken.clone(), RootVmServer::new(swapper.clone()));
+        tokio::spawn(async move {
+            let (io, session) = broken.accept(io).await.unwrap();
+            serve(io, server, Some(session)).await;
+        });
+    }));
+    Vm::boot(launch).await.unwrap()
+}
+
+fn pinned_launch(scene: &Scene) -> Launch {
+    let mut launch =
+        scene.host.agent_launch().with(snp::HOST_DATA, &host_data(scene.image.domain, Some(scene.grant)));
+    launch.relays.pinned_grant = Some(scene.grant);
+    launch
 }

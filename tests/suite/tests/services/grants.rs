@@ -101,6 +101,13 @@ async fn another_owner_gets_nothing_of_a_grant_or_its_image() {
     assert!(deploy.grants().await.unwrap().is_empty());
     refused(deploy.revoke_grant(&scene.grant.short()).await, Code::NoGrant, "you have no grant");
 
+    refused(
+        mallory.own_image(scene.image.manifest.clone(), "app".into()),
+        Code::WrongOwner,
+        "only its owner can grant it",
+    );
+    refused(deploy.revoke_grant("").await, Code::Malformed, "first 12 hex digits");
+
     let own = Image::of(&mallory).grant(&mallory, None, |_| {}).await;
     refused(scene.bind(scene.image.selector(Some(own))).await, Code::WrongOwner, "another owner's");
 

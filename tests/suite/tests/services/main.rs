@@ -8,5 +8,6 @@ mod binds;
 mod dependencies;
 mod enrolment;
 mod grants;
+mod owner;
 mod root_vms;
 mod world;

@@ -15,7 +15,7 @@ use tcx_client::{HostIdentity, Identity, SealedImage};
 use tcx_deploy::{MasterKey, Member, Service, store::Sqlite};
 use tcx_evidence::{GuestRole, Measurement, Platform, Reference};
 use tcx_layer::{Contents, Geometry, ImageConfig, Kind, Layer, Manifest};
-use tcx_pki::{Code, Digest, Result, Secret, Time, Token};
+use tcx_pki::{Code, Credential, Digest, Result, Secret, SigningKey, Time, Token};
 use tcx_policy::{ContainerGrant, Logs, Terms};
 use tcx_proto::common::{
     Selector,
@@ -99,6 +99,24 @@ impl World {
     pub async fn enrol_host(&self, name: &str) -> Result<HostIdentity> {
         let token = self.service.token(Member::Host, name.parse()?, HOUR)?;
         HostIdentity::enrol(&token, tempfile::tempdir().unwrap().path()).await
+    }
+
+    /// What whoever runs the Deploy Service can take from its files.
+    pub fn service_credential(&self) -> Credential {
+        let master = std::fs::read_to_string(self.dir.path().join("master.key")).unwrap();
+        let master: Secret =
+            Secret::from_slice(&master.split_whitespace().nth(1).unwrap().parse::<Digest>().unwrap().0)
+                .unwrap();
+        let sealed = self.service.settings().unwrap().authority;
+        let (nonce, ciphertext) = sealed.split_first_chunk().unwrap();
+        let stored: serde_json::Value =
+            serde_json::from_slice(&master.decrypt(*nonce, b"certificate authority", ciphertext).unwrap())
+                .unwrap();
+        let (service, bytes) = (&stored["keys"][1], |value: &serde_json::Value| {
+            tcx_pki::encoding::decode(value.as_str().unwrap(), "").unwrap()
+        });
+        let key = SigningKey::from_seed(Secret::from_slice(&bytes(&service["seed"])).unwrap());
+        Credential { domain: self.service.domain().clone(), key, chain: vec![bytes(&service["chain"][0])] }
     }
 
     /// How many binds were committed. Keys leave in no other way.
