@@ -3,7 +3,6 @@
 .PHONY: demo test test-full test-code test-machines lint test-rust test-images test-vm fuzz
 
 demo:
-	@scripts/prerequisites
 	tests/rig scripts/demo
 
 # A VM keeps one core busy, so the rest runs beside the VMs.

@@ -2,6 +2,7 @@
 # Builds what is stale, and tells the later stages where it is.
 
 build_parts() {
+    "$TCX_CHECKOUT/scripts/prerequisites"
     RIG_TOOLS=$(tools_root)
     RIG_IMAGES=$(rig_images)
     RIG_TARGET=$(realpath -m "${CARGO_TARGET_DIR:-$TCX_CHECKOUT/target}")
