@@ -12,7 +12,7 @@ release_executables() {
     local tools tree
     tools=$({ rust_version && cat "$(tools_root)/versions"; } | text_key)
     tree=$(checkout_git rev-parse --short=20 'HEAD^{tree}')
-    cached executables "$tools-$tree" "the guests' executables (about 4 minutes the first time)" \
+    cached executables "$tools-$tree" "the guests' executables (about 6 minutes the first time)" \
         build_executables "$TCX_CACHE/work/rust-$tools"
     prune executables 4
 }
