@@ -18,7 +18,7 @@ pub async fn find(lun: u32) -> Result<String> {
         return Ok(node);
     }
     let events = device_events().doing("listen for devices")?;
-    // The controller drops events when many LUNs come at once, so do not wait for one.
+    // The controller announces no disk.
     super::blocking(move || {
         fs::write("/sys/class/scsi_host/host0/scan", format!("0 0 {}", flat(lun))).doing("scan for a disk")
     })

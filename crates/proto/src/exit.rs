@@ -41,6 +41,10 @@ pub fn explain(qemu_status: i32) -> Option<Refusal> {
             "the firmware could not start the kernel: the VM has too little memory; give it more"
         ),
         0x15 => refusal!(Firmware, "the firmware was given no kernel; {REINSTALL}"),
+        0x16 => refusal!(
+            Firmware,
+            "the firmware refused the VM's memory map (the TD HOB): it takes only what QEMU writes; use an unmodified QEMU"
+        ),
         0x20 => refusal!(GuestFailed, "the guest kernel panicked; the VM may have too little memory"),
         0x21 => refusal!(
             GuestRoot,
@@ -69,7 +73,7 @@ mod tests {
     fn every_stop_has_a_message_of_its_own() {
         let stops = [Stop::Setup, Stop::NoHost, Stop::Refused, Stop::Panic, Stop::NoProcessor]
             .map(|stop| stop as i32);
-        let values: Vec<i32> = (0x10..=0x15).chain([0x20, 0x21]).chain(stops).collect();
+        let values: Vec<i32> = (0x10..=0x16).chain([0x20, 0x21]).chain(stops).collect();
         let messages: std::collections::HashSet<_> =
             values.iter().map(|value| explain(value * 2 + 1).unwrap().message).collect();
         assert_eq!(messages.len(), values.len());

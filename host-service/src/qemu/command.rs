@@ -97,7 +97,9 @@ impl Plan {
         }
         if let Some(tap) = self.tap {
             options.extend([
-                ("-device", format!("virtio-scsi-pci,id=scsi,{VIRTIO}")),
+                // The agent scans for each disk. Told of them, its kernel would probe one while the next
+                // interrupts it, and could leave it with no size.
+                ("-device", format!("virtio-scsi-pci,id=scsi,hotplug=off,{VIRTIO}")),
                 ("-netdev", format!("tap,id=net,fd={tap}")),
                 ("-device", format!("virtio-net-pci,netdev=net,romfile=,{VIRTIO}")),
             ]);
@@ -161,6 +163,15 @@ mod tests {
             let devices = values(&Plan { vsock, ..plan() }, "-device");
             assert_eq!(devices.iter().filter(|device| device.ends_with(VIRTIO)).count(), devices.len() - 1);
         }
+    }
+
+    #[test]
+    fn the_guest_is_not_told_of_new_disks() {
+        assert!(
+            values(&plan(), "-device")
+                .iter()
+                .any(|device| device.starts_with("virtio-scsi-pci,id=scsi,hotplug=off"))
+        );
     }
 
     #[test]
