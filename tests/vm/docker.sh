@@ -99,4 +99,6 @@ block devices: 0
 other character devices: 0
 inherited descriptors: 0
 END
+    docker run -d --name app --runtime tcx --security-opt seccomp=unconfined probe sleep 600
+    docker exec app /probe | diff -u found -
 }

@@ -18,6 +18,8 @@ enum Reader {
     Owner,
 }
 
+type Command = Vec<String>;
+
 const CONTAINER: &str = "The container";
 const HOST: &str = "What the host may do";
 const LIMITS: &str = "Limits";
@@ -71,6 +73,9 @@ pub struct Request {
     /// Send this signal, besides the stop signal and SIGKILL
     #[arg(long, value_parser = signals::parse, help_heading = HOST)]
     signal: Vec<u32>,
+    /// Run this command, such as a health check, and learn only its status: a JSON array, or a line for /bin/sh -c
+    #[arg(long, value_name = "COMMAND", value_parser = command, help_heading = HOST)]
+    exec: Vec<Command>,
     /// Choose this variable's value
     #[arg(long, value_name = "NAME", help_heading = HOST)]
     host_env: Vec<String>,
@@ -130,9 +135,20 @@ impl Request {
             stdin: self.stdin,
             terminal: self.tty,
             signals: self.signal.iter().copied().collect(),
+            exec: self.exec.iter().cloned().collect(),
             ..ContainerGrant::new(image)
         })
     }
+}
+
+/// In a Dockerfile's two forms.
+fn command(text: &str) -> Result<Command> {
+    let command = if text.trim_start().starts_with("[\"") {
+        serde_json::from_str(text).context("it begins as a JSON array of strings, and is not one")?
+    } else {
+        vec!["/bin/sh".into(), "-c".into(), text.into()]
+    };
+    Ok(command)
 }
 
 fn with_value(variable: &str) -> Result<String> {
@@ -188,9 +204,15 @@ mod tests {
 
     #[test]
     fn mistakes_are_refused() {
-        for line in
-            ["--cap-add fly", "--signal 0", "--env TCX_SURELY_UNSET", "-v /a:/b", "--max-binds 0", "sh"]
-        {
+        for line in [
+            "--cap-add fly",
+            "--signal 0",
+            "--env TCX_SURELY_UNSET",
+            "-v /a:/b",
+            "--max-binds 0",
+            r#"--exec ["a""#,
+            "sh",
+        ] {
             assert!(container(line).is_err(), "{line}");
         }
         assert_eq!(container("-- sh --env").unwrap().args, ["sh", "--env"]);

@@ -97,6 +97,9 @@ pub struct ContainerGrant {
     /// What the host may send besides the stop signal and SIGKILL.
     #[serde(default, skip_serializing_if = "is_default")]
     pub signals: BTreeSet<u32>,
+    /// The commands that the host may run in it. It learns only their exit statuses.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub exec: BTreeSet<Vec<String>>,
 }
 
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {
@@ -228,6 +231,7 @@ impl ContainerGrant {
             stdin: false,
             terminal: false,
             signals: BTreeSet::new(),
+            exec: BTreeSet::new(),
         }
     }
 

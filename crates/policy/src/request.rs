@@ -93,6 +93,23 @@ impl ContainerRequest {
             .or_else(|| self.excess_variable(grant))
     }
 
+    /// The same for a command that the host asks to run. The rest of the request is compared with the
+    /// one that `created` the container and not with the grant, so that it is no way to test guesses.
+    pub(crate) fn excess_in_exec(&self, grant: &ContainerGrant, created: &Self) -> Option<&'static str> {
+        let is_as_created = self.env.iter().all(|variable| created.env.contains(variable))
+            && (&self.user, &self.groups, &self.working_dir)
+                == (&created.user, &created.groups, &created.working_dir);
+        let checks = [
+            (grant.exec.contains(&self.args), "this command (exec); grant it with `tcx grant --exec`"),
+            (!self.stdin && !self.terminal, "stdin or a terminal for a command (exec); leave out -i and -t"),
+            (
+                is_as_created,
+                "another environment, user or directory for a command (exec); leave out -e, -u and -w",
+            ),
+        ];
+        checks.into_iter().find(|(allowed, _)| !allowed).map(|(_, excess)| excess)
+    }
+
     fn excess_variable(&self, grant: &ContainerGrant) -> Option<String> {
         let mut seen = BTreeSet::new();
         self.env.iter().find_map(|variable| {

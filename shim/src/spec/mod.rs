@@ -7,7 +7,7 @@ mod unsupported;
 
 use std::{collections::BTreeMap, path::PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 use tcx_policy::ContainerRequest;
 
@@ -42,20 +42,8 @@ impl Plan {
         let Mounts { etc, volumes } = Mounts::sort(&spec.mounts)?;
 
         let oci::Spec { process, root, hostname, hooks, annotations, linux, .. } = spec;
-        let oci::User { uid, gid, additional_gids, .. } = process.user;
-        let request = ContainerRequest {
-            args: process.args,
-            env: process.env,
-            user: ((uid, gid) != (0, 0)).then(|| format!("{uid}:{gid}")),
-            groups: additional_gids.into_iter().filter(|&group| group != gid).collect(),
-            working_dir: Some(process.cwd).filter(|cwd| !matches!(cwd.as_str(), "" | "/")),
-            capabilities: process.capabilities.bounding.into_iter().collect(),
-            read_only: root.readonly,
-            no_new_privileges: process.no_new_privileges,
-            volumes,
-            // Stdin and the terminal come with containerd's request.
-            ..ContainerRequest::default()
-        };
+        let console_size = process.console();
+        let request = ContainerRequest { read_only: root.readonly, volumes, ..process.into() };
         let network = linux
             .namespaces
             .into_iter()
@@ -64,10 +52,7 @@ impl Plan {
             root: root.path,
             request,
             seccomp: linux.seccomp,
-            console_size: process
-                .console_size
-                .map(|size| (size.height, size.width))
-                .filter(|&size| size != (0, 0)),
+            console_size,
             hostname,
             etc,
             network_namespace: network.map(|namespace| namespace.path.into()),
@@ -76,6 +61,54 @@ impl Plan {
             sizes,
             grant,
         })
+    }
+}
+
+/// A further process in a container.
+pub struct ExecPlan {
+    pub request: ContainerRequest,
+    pub console_size: Option<(u32, u32)>,
+}
+
+impl ExecPlan {
+    pub fn parse(process_json: &[u8], container: &Plan, as_owner: bool) -> Result<Self> {
+        let process: oci::Process =
+            serde_json::from_slice(process_json).context("cannot understand the process's OCI spec")?;
+        let console_size = process.console();
+        let mut request = ContainerRequest::from(process);
+        ensure!(
+            request.capabilities == container.request.capabilities,
+            "a process has its container's capabilities; leave out --privileged"
+        );
+        // To the agent, an owner's unset field means the container's own value.
+        if as_owner {
+            request.user.get_or_insert_with(|| "0:0".into());
+            request.working_dir.get_or_insert_with(|| "/".into());
+        }
+        Ok(Self { request, console_size })
+    }
+}
+
+impl oci::Process {
+    fn console(&self) -> Option<(u32, u32)> {
+        self.console_size.as_ref().map(|size| (size.height, size.width)).filter(|&size| size != (0, 0))
+    }
+}
+
+/// Stdin and the terminal come with containerd's request.
+impl From<oci::Process> for ContainerRequest {
+    fn from(process: oci::Process) -> Self {
+        let oci::User { uid, gid, additional_gids, .. } = process.user;
+        Self {
+            args: process.args,
+            env: process.env,
+            user: ((uid, gid) != (0, 0)).then(|| format!("{uid}:{gid}")),
+            groups: additional_gids.into_iter().filter(|&group| group != gid).collect(),
+            working_dir: Some(process.cwd).filter(|cwd| !matches!(cwd.as_str(), "" | "/")),
+            capabilities: process.capabilities.bounding.into_iter().collect(),
+            no_new_privileges: process.no_new_privileges,
+            ..Self::default()
+        }
     }
 }
 
