@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use tcx_client::Identity;
 use tcx_image::Location;
 use tcx_pki::{Digest, Name};
-use tcx_policy::{ContainerGrant, Logs, Terms, capabilities, signals};
+use tcx_policy::{ContainerGrant, Logs, Terms, Tmpfs, Ulimit, capabilities, signals};
 
 use super::Expiry;
 
@@ -51,6 +51,15 @@ pub struct Request {
     /// A directory that stays writable, and private to the VM
     #[arg(short, long, value_name = "PATH", help_heading = CONTAINER)]
     volume: Vec<String>,
+    /// A directory in the VM's memory, with options such as size=64m,mode=700,exec
+    #[arg(long, value_name = "PATH[:OPTIONS]", value_parser = tmpfs, help_heading = CONTAINER)]
+    tmpfs: Vec<(String, Tmpfs)>,
+    /// The size of /dev/shm, in place of 64m
+    #[arg(long, value_name = "SIZE", value_parser = Tmpfs::parse_size, help_heading = CONTAINER)]
+    shm_size: Option<u64>,
+    /// A resource limit; -1 is none
+    #[arg(long, value_name = "NAME=SOFT[:HARD]", value_parser = Ulimit::parse, help_heading = CONTAINER)]
+    ulimit: Vec<(String, Ulimit)>,
     /// Add to Docker's default capabilities
     #[arg(long, value_name = "NAME", help_heading = CONTAINER)]
     cap_add: Vec<String>,
@@ -121,6 +130,11 @@ impl Request {
                 granted = if add { &granted | &set } else { &granted - &set };
             }
         }
+        // As in Docker, zero is the default.
+        let shm = self
+            .shm_size
+            .filter(|&size| size != 0)
+            .map(|size| (Tmpfs::SHM_PATH.to_owned(), Tmpfs::shm(size)));
         Ok(ContainerGrant {
             capabilities: granted,
             args: self.args.clone(),
@@ -136,9 +150,16 @@ impl Request {
             terminal: self.tty,
             signals: self.signal.iter().copied().collect(),
             exec: self.exec.iter().cloned().collect(),
+            tmpfs: shm.into_iter().chain(self.tmpfs.iter().cloned()).collect(),
+            ulimits: self.ulimit.iter().cloned().collect(),
             ..ContainerGrant::new(image)
         })
     }
+}
+
+fn tmpfs(text: &str) -> Result<(String, Tmpfs)> {
+    let (path, options) = text.split_once(':').unwrap_or((text, ""));
+    Ok((path.trim_end_matches('/').into(), options.parse()?))
 }
 
 /// In a Dockerfile's two forms.
@@ -210,6 +231,9 @@ mod tests {
             "--env TCX_SURELY_UNSET",
             "-v /a:/b",
             "--max-binds 0",
+            "--tmpfs /a:bind",
+            "--shm-size half",
+            "--ulimit nofile",
             r#"--exec ["a""#,
             "sh",
         ] {

@@ -1,11 +1,11 @@
 //! What a caller asks to run, and its comparison with the grant.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 use tcx_layer::PLACEHOLDER_COMMAND;
 
-use crate::ContainerGrant;
+use crate::{ContainerGrant, Tmpfs, Ulimit};
 
 /// What Docker and containerd set when an image has no `PATH`, as a sealed one has not.
 pub(crate) const DEFAULT_PATH: &str = "PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
@@ -29,6 +29,8 @@ pub struct ContainerRequest {
     pub read_only: bool,
     pub no_new_privileges: bool,
     pub volumes: Vec<String>,
+    pub tmpfs: BTreeMap<String, Tmpfs>,
+    pub ulimits: BTreeMap<String, Ulimit>,
 }
 
 pub(crate) fn name_of(variable: &str) -> &str {
@@ -84,6 +86,14 @@ impl ContainerRequest {
             (
                 self.volumes.iter().all(|path| grant.volumes.contains(path)),
                 "these volumes (volumes); leave out --volume",
+            ),
+            (
+                self.tmpfs.iter().all(|(path, tmpfs)| grant.tmpfs.get(path) == Some(tmpfs)),
+                "these mounts (tmpfs); leave out --tmpfs and --shm-size",
+            ),
+            (
+                self.ulimits.iter().all(|(name, limit)| grant.ulimits.get(name) == Some(limit)),
+                "these limits (ulimits); leave out --ulimit, and any default-ulimits of the daemon",
             ),
         ];
         checks

@@ -1,12 +1,14 @@
 //! The one OCI spec builder. Its inputs are the image's configuration and the grant; of the
 //! request it takes only the values that the grant leaves to the host.
 
+use std::collections::BTreeMap;
+
 use serde_json::{Value, json};
 use tcx_layer::ImageConfig;
 use tcx_pki::{Result, refusal, require};
 
 use crate::{
-    Caller, ContainerGrant, ContainerRequest, User,
+    Caller, ContainerGrant, ContainerRequest, Tmpfs, User,
     request::{DEFAULT_PATH, DEFAULT_TERM, chosen_by_host, name_of},
     signals,
 };
@@ -105,6 +107,9 @@ impl Plan {
             json!({"bounding": all})
         };
         let groups = [&user.groups[..], &self.grant.groups].concat();
+        let rlimits: Vec<_> = self.grant.ulimits.iter().map(|(name, limit)| {
+            json!({"type": format!("RLIMIT_{}", name.to_uppercase()), "soft": limit.soft, "hard": limit.hard})
+        }).collect();
         json!({
             "terminal": self.terminal,
             "user": {"uid": user.uid, "gid": user.gid, "additionalGids": groups},
@@ -114,6 +119,7 @@ impl Plan {
             "capabilities": capabilities,
             "noNewPrivileges": self.grant.no_new_privileges,
             "oomScoreAdj": 0,
+            "rlimits": rlimits,
         })
     }
 
@@ -149,14 +155,19 @@ impl Plan {
             mount("/sys", "sysfs", "sysfs", "nosuid,noexec,nodev,ro"),
             mount("/sys/fs/cgroup", "cgroup", "cgroup", "nosuid,noexec,nodev,ro"),
             mount("/dev/mqueue", "mqueue", "mqueue", "nosuid,noexec,nodev"),
-            mount("/dev/shm", "tmpfs", "shm", "nosuid,noexec,nodev,mode=1777,size=65536k"),
         ];
-        mounts.extend(
-            self.volumes
-                .iter()
-                .zip(layout.volumes)
-                .map(|(path, source)| mount(path, "bind", source, "bind,rprivate,rw")),
-        );
+        // In the order of their paths, so that none hides one below it. At one path, a tmpfs wins.
+        let mut own = BTreeMap::from([(
+            Tmpfs::SHM_PATH,
+            mount(Tmpfs::SHM_PATH, "tmpfs", "shm", &Tmpfs::shm(Tmpfs::DEFAULT_SHM_SIZE).to_string()),
+        )]);
+        for (path, source) in self.volumes.iter().zip(layout.volumes) {
+            own.insert(path, mount(path, "bind", source, "bind,rprivate,rw"));
+        }
+        for (path, tmpfs) in &self.grant.tmpfs {
+            own.insert(path, mount(path, "tmpfs", "tmpfs", &tmpfs.to_string()));
+        }
+        mounts.extend(own.into_values());
         let access = if self.grant.read_only { "bind,rprivate,ro" } else { "bind,rprivate" };
         mounts.extend(SANDBOX_FILES.map(|name| {
             mount(&format!("/etc/{name}"), "bind", &format!("{}/{name}", layout.sandbox_files), access)

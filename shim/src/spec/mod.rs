@@ -9,7 +9,7 @@ use std::{collections::BTreeMap, path::PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
-use tcx_policy::ContainerRequest;
+use tcx_policy::{ContainerRequest, Ulimit};
 
 use self::mounts::Mounts;
 pub use self::{annotations::Sizes, mounts::EtcFiles, oci::Hook};
@@ -39,11 +39,13 @@ impl Plan {
             serde_json::from_slice(config_json).context("cannot understand the container's OCI spec")?;
         let (sizes, grant) = annotations::read(&spec.annotations)?;
         unsupported::refuse(&spec)?;
-        let Mounts { etc, volumes } = Mounts::sort(&spec.mounts)?;
+        let Mounts { etc, volumes, tmpfs } = Mounts::sort(&spec.mounts)?;
+        let ulimits = spec.ulimits();
 
         let oci::Spec { process, root, hostname, hooks, annotations, linux, .. } = spec;
         let console_size = process.console();
-        let request = ContainerRequest { read_only: root.readonly, volumes, ..process.into() };
+        let request =
+            ContainerRequest { read_only: root.readonly, volumes, tmpfs, ulimits, ..process.into() };
         let network = linux
             .namespaces
             .into_iter()
@@ -86,6 +88,24 @@ impl ExecPlan {
             request.working_dir.get_or_insert_with(|| "/".into());
         }
         Ok(Self { request, console_size })
+    }
+}
+
+impl oci::Spec {
+    /// containerd's default is no one's request, and no grant need name it.
+    fn ulimits(&self) -> BTreeMap<String, Ulimit> {
+        let mut limits: BTreeMap<_, _> = self
+            .process
+            .rlimits
+            .iter()
+            .map(|oci::Rlimit { kind, soft, hard }| {
+                (kind.trim_start_matches("RLIMIT_").to_lowercase(), Ulimit { soft: *soft, hard: *hard })
+            })
+            .collect();
+        if self.mounts.iter().any(oci::Mount::is_containerds_run) {
+            limits.retain(|name, limit| (name.as_str(), limit.soft, limit.hard) != ("nofile", 1024, 1024));
+        }
+        limits
     }
 }
 
