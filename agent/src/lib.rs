@@ -15,7 +15,6 @@ mod linux;
 mod machine;
 mod output;
 mod sandbox;
-mod task;
 mod trust;
 
 use std::sync::{Arc, atomic::AtomicU32};

@@ -9,17 +9,16 @@ use std::{
 use tcx_guest::Guest;
 use tcx_layer::Manifest;
 use tcx_pki::{Digest, Envelope, Name, Result, Secret, records::Writer, refusal, require, statements::Mode};
-use tcx_policy::{Allowed, Caller, ContainerRequest, Logs, Plan};
+use tcx_policy::{Allowed, ContainerRequest, Logs, Plan};
 use tcx_proto::{
     Message,
-    agent::{AttachWritable, Configure, Create, Exec, Interface, Prefix, ProcessId},
+    agent::{AttachWritable, Configure, Create, Interface, Prefix, ProcessId},
 };
 
 use crate::{
     Image, Machine,
     bind::Binding,
-    container::Container,
-    task::{Streams, Task},
+    container::{Container, Streams},
 };
 
 const MAX_FILE: usize = 64 * 1024;
@@ -83,7 +82,9 @@ impl Sandbox {
         request: &ContainerRequest,
     ) -> Result<()> {
         let brought = create.key.take().map(Secret::try_from).transpose()?;
-        check_id(&create.container)?;
+        let is_id = (1..=128).contains(&create.container.len())
+            && create.container.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte));
+        require!(is_id, Malformed, "a container's id has up to 128 letters, digits, '.', '_' and '-'");
         let policy = &binding.bound.policy;
         let granted = policy.container(&create.granted_as)?;
 
@@ -91,7 +92,7 @@ impl Sandbox {
         done(&setup.writable, "a writable disk")?;
         let made_by = Digest::of(&create.encode_to_vec());
         if let Some(earlier) = self.containers().get(&create.container) {
-            require!(earlier.first.made_by == made_by, OutOfOrder, "another container has this id");
+            require!(earlier.made_by == made_by, OutOfOrder, "another container has this id");
             return Ok(());
         }
         require!(
@@ -128,16 +129,11 @@ impl Sandbox {
         let container = Container {
             granted_as: granted.name.to_string(),
             image: granted.image,
-            plan,
-            request: request.clone(),
+            stop_signal: plan.stop_signal,
+            made_by,
             started: tokio::sync::OnceCell::new(),
-            first: Arc::new(Task {
-                made_by,
-                is_owners: false,
-                process: process.into(),
-                streams: Streams::new(pipes, sealing),
-            }),
-            execs: Mutex::default(),
+            process,
+            streams: Streams::new(pipes, sealing),
         };
         self.containers().insert(create.container, Arc::new(container));
         Ok(())
@@ -146,38 +142,22 @@ impl Sandbox {
     pub async fn start(&self, _: Allowed, id: &ProcessId) -> Result<()> {
         let setup = self.setup.lock().await;
         done(&setup.configured, "its network")?;
-        let container = self.container(&id.container)?;
-        container.started.get_or_init(|| container.first.process.start()).await.clone()
+        let container = self.container(id)?;
+        container.started.get_or_init(|| container.process.start()).await.clone()
     }
 
-    pub async fn exec(
-        &self,
-        allowed: Allowed,
-        caller: &Caller,
-        container: &Container,
-        exec: Exec,
-        request: &ContainerRequest,
-    ) -> Result<()> {
-        let made_by = Digest::of(&exec.encode_to_vec());
-        let name = exec.id.unwrap_or_default().process;
-        check_id(&name)?;
+    pub async fn delete(&self, _: Allowed, id: &ProcessId) -> Result<()> {
         let _setup = self.setup.lock().await;
-        container.exec(allowed, caller, name, request, made_by).await
-    }
-
-    pub async fn delete(&self, allowed: Allowed, id: &ProcessId) -> Result<()> {
-        let _setup = self.setup.lock().await;
-        let Ok(container) = self.container(&id.container) else { return Ok(()) };
-        if !id.process.is_empty() {
-            return container.delete_exec(allowed, &id.process).await;
+        if let Ok(container) = self.container(id) {
+            container.process.delete().await?;
+            self.containers().remove(&id.container);
         }
-        container.first.process.delete().await?;
-        self.containers().remove(&id.container);
         Ok(())
     }
 
-    pub fn container(&self, id: &str) -> Result<Arc<Container>> {
-        self.containers().get(id).cloned().ok_or_else(|| refusal!(NotFound, "the VM has no such container"))
+    pub fn container(&self, id: &ProcessId) -> Result<Arc<Container>> {
+        let found = self.containers().get(&id.container).filter(|_| id.process.is_empty()).cloned();
+        found.ok_or_else(|| refusal!(NotFound, "the VM has no such container or process"))
     }
 
     /// The images of its containers.
@@ -188,17 +168,6 @@ impl Sandbox {
     fn containers(&self) -> MutexGuard<'_, BTreeMap<String, Arc<Container>>> {
         self.containers.lock().unwrap_or_else(PoisonError::into_inner)
     }
-}
-
-fn check_id(id: &str) -> Result<()> {
-    let is_id = (1..=128).contains(&id.len())
-        && id.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte));
-    require!(
-        is_id,
-        Malformed,
-        "the id of a container or a process has up to 128 letters, digits, '.', '_' and '-'"
-    );
-    Ok(())
 }
 
 fn claims_loopback(interface: &Interface) -> bool {

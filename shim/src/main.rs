@@ -10,7 +10,6 @@ mod holder;
 mod hooks;
 mod image;
 mod network;
-mod process;
 mod sandbox;
 mod service;
 mod spec;
