@@ -1,75 +1,77 @@
-//! One container, and the streams of its process.
+//! One container, and its processes.
 
-use tcx_pki::{Digest, Result, records::Writer, refusal};
-use tcx_policy::Allowed;
-use tcx_proto::agent::Exit;
-use tcx_transport::stream::Endpoint;
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+};
+
+use tcx_pki::{Digest, Result, refusal, require};
+use tcx_policy::{Allowed, Caller, ContainerRequest, Plan};
 use tokio::sync::OnceCell;
 
-use crate::{Pipes, Process, output};
+use crate::task::{Streams, Task};
+
+const MAX_EXECS: usize = 1024;
 
 pub(crate) struct Container {
     pub granted_as: String,
     pub image: Digest,
-    pub stop_signal: u32,
-    /// The digest of the call that made it, by which a repeat is known.
-    pub made_by: Digest,
+    pub plan: Plan,
+    /// What it was created with, which the policy allowed.
+    pub request: ContainerRequest,
     pub started: OnceCell<Result<()>>,
-    pub process: Box<dyn Process>,
-    pub streams: Streams,
-}
-
-pub(crate) struct Streams {
-    stdin: Option<Endpoint>,
-    stdout: Endpoint,
-    stderr: Endpoint,
-}
-
-impl Streams {
-    /// With `sealing`, no byte of output is ever on a stream in the clear.
-    pub fn new(pipes: Pipes, sealing: Option<(Writer, String)>) -> Self {
-        let (stdout, stderr) = match sealing {
-            Some(sealing) => (
-                Endpoint::source(output::seal(sealing, pipes.stdout, pipes.stderr)),
-                Endpoint::source(tokio::io::empty()),
-            ),
-            None => (Endpoint::source(pipes.stdout), Endpoint::source(pipes.stderr)),
-        };
-        Self { stdin: pipes.stdin.map(Endpoint::sink), stdout, stderr }
-    }
+    pub first: Arc<Task>,
+    pub execs: Mutex<BTreeMap<String, Arc<Task>>>,
 }
 
 impl Container {
-    pub async fn wait(&self, _: Allowed) -> Exit {
-        let status = self.process.wait().await;
-        Exit {
-            status,
-            stdout_length: self.streams.stdout.length().await,
-            stderr_length: self.streams.stderr.length().await,
+    /// With an empty name, the first.
+    pub fn task(&self, name: &str) -> Result<Arc<Task>> {
+        let found = if name.is_empty() { Some(self.first.clone()) } else { self.execs().get(name).cloned() };
+        found.ok_or_else(|| refusal!(NotFound, "the container has no such process"))
+    }
+
+    /// Starts a further process. The host learns only its exit status.
+    pub async fn exec(
+        &self,
+        _: Allowed,
+        caller: &Caller,
+        name: String,
+        request: &ContainerRequest,
+        made_by: Digest,
+    ) -> Result<()> {
+        require!(matches!(self.started.get(), Some(Ok(()))), OutOfOrder, "the container has not started");
+        if let Ok(earlier) = self.task(&name) {
+            require!(earlier.made_by == made_by, OutOfOrder, "another process has this id");
+            return Ok(());
         }
+        require!(
+            self.execs().len() < MAX_EXECS,
+            Unsupported,
+            "a container may have {MAX_EXECS} processes from exec; delete some"
+        );
+        let (process, pipes) = self.first.process.exec(&self.plan.for_exec(caller, request)).await?;
+        let process = Arc::from(process);
+        let streams = if *caller == Caller::Host {
+            Streams::withheld(pipes)
+        } else {
+            Streams::until_exit(pipes, &process)
+        };
+        self.execs()
+            .insert(name, Arc::new(Task { made_by, is_owners: *caller != Caller::Host, process, streams }));
+        Ok(())
     }
 
-    pub fn kill(&self, _: Allowed, signal: u32, all: bool) -> Result<()> {
-        self.process.kill(signal, all)
+    pub async fn delete_exec(&self, _: Allowed, name: &str) -> Result<()> {
+        let Some(task) = self.execs().remove(name) else { return Ok(()) };
+        task.process.delete().await
     }
 
-    pub fn resize(&self, _: Allowed, rows: u32, columns: u32) -> Result<()> {
-        let clamp = |size: u32| size.try_into().unwrap_or(u16::MAX);
-        self.process.resize(clamp(rows), clamp(columns))
+    pub async fn pause(&self, _: Allowed, paused: bool) -> Result<()> {
+        self.first.process.freeze(paused).await
     }
 
-    pub fn stdin(&self, _: Allowed) -> Result<Endpoint> {
-        self.streams
-            .stdin
-            .clone()
-            .ok_or_else(|| refusal!(NotFound, "the container was created without stdin"))
-    }
-
-    pub fn stdout(&self, _: Allowed) -> Endpoint {
-        self.streams.stdout.clone()
-    }
-
-    pub fn stderr(&self, _: Allowed) -> Endpoint {
-        self.streams.stderr.clone()
+    fn execs(&self) -> MutexGuard<'_, BTreeMap<String, Arc<Task>>> {
+        self.execs.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

@@ -1,15 +1,19 @@
 //! The one way into the agent. Each call is parsed, put to the policy, and only then handled:
 //! every handler takes the [`Allowed`] that the policy alone can make.
 
-use std::{pin::Pin, sync::atomic::Ordering::Relaxed};
+use std::{
+    pin::Pin,
+    sync::{Arc, atomic::Ordering::Relaxed},
+};
 
 use futures_util::{Stream, StreamExt};
-use tcx_pki::{Envelope, Result, Role, encoding::from_json, refusal, require};
-use tcx_policy::{Action, Allowed, Caller, ContainerRequest, Policy, decide};
+use tcx_pki::{Code, Envelope, Result, Role, encoding::from_json, refusal, require};
+use tcx_policy::{Action, Allowed, Caller, ContainerRequest, Policy, decide, signals};
 use tcx_proto::{
     Reply,
     agent::{
-        Frame, Open, Request, Response, Stdio, agent_server, frame::Kind, request::Call, response::Answer,
+        Frame, Kill, Open, ProcessId, Request, Response, Stdio, agent_server, frame::Kind, request::Call,
+        response::Answer,
     },
     common::{Version, selector::Choice},
     refusal_of, reply, required, status_of,
@@ -19,7 +23,7 @@ use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Status, Streaming};
 
-use crate::Agent;
+use crate::{Agent, task::Task};
 
 /// Each answer tells the host whether it has guessed a granted argument or variable. This makes
 /// more guesses cost binds, which are audited and can be capped.
@@ -121,50 +125,94 @@ impl Agent {
             Call::Start(id) => sandbox.start(allow(Action::Start)?, &id).await?,
             Call::Wait(id) => {
                 let allowed = allow(Action::Wait)?;
-                return Ok(Some(Answer::Exit(sandbox.container(&id)?.wait(allowed).await)));
+                return Ok(Some(Answer::Exit(self.task(session.as_ref(), &id)?.wait(allowed).await)));
             }
-            Call::Kill(kill) => {
-                let container = sandbox.container(&required(kill.id, "process")?)?;
-                let action = Action::Kill {
-                    container: &container.granted_as,
-                    signal: kill.signal,
-                    stop_signal: container.stop_signal,
-                    all: kill.all,
+            Call::Kill(Kill { id, signal, all }) => {
+                let id = required(id, "process")?;
+                let container = sandbox.container(&id.container)?;
+                let action = match id.process.is_empty() {
+                    true => Action::Kill {
+                        container: &container.granted_as,
+                        signal,
+                        stop_signal: container.plan.stop_signal,
+                        all,
+                    },
+                    false => Action::DriveExec { is_kill: signal == signals::KILL },
                 };
-                container.kill(allow(action)?, kill.signal, kill.all)?;
+                self.task(session.as_ref(), &id)?.kill(allow(action)?, signal, all)?;
             }
             Call::Resize(resize) => {
-                let container = sandbox.container(&required(resize.id, "process")?)?;
-                container.resize(
-                    allow(Action::Resize { container: &container.granted_as })?,
-                    resize.rows,
-                    resize.columns,
-                )?;
+                let id = required(resize.id, "process")?;
+                let container = sandbox.container(&id.container)?;
+                let allowed = allow(for_process(&id, Action::Resize { container: &container.granted_as }))?;
+                self.task(session.as_ref(), &id)?.resize(allowed, resize.rows, resize.columns)?;
             }
-            Call::Delete(id) => sandbox.delete(allow(Action::Delete)?, &id).await?,
+            Call::Exec(exec) => {
+                let request: ContainerRequest = from_json(&exec.request, "the process's request")?;
+                let container = sandbox.container(&required(exec.id.as_ref(), "process")?.container)?;
+                let allowed = allow(Action::Exec {
+                    container: &container.granted_as,
+                    created: &container.request,
+                    request: &request,
+                })?;
+                sandbox.exec(allowed, &caller(session.as_ref())?, &container, exec, &request).await?;
+            }
+            Call::Pause(pause) => {
+                let allowed = allow(Action::Pause)?;
+                sandbox.container(&pause.container)?.pause(allowed, pause.paused).await?;
+            }
+            Call::Delete(id) => {
+                let allowed = allow(Action::Delete)?;
+                match self.task(session.as_ref(), &id) {
+                    Ok(_) => sandbox.delete(allowed, &id).await?,
+                    Err(refusal) if refusal.code == Code::NotFound => {}
+                    Err(refusal) => return Err(refusal),
+                }
+            }
         }
         Ok(None)
     }
 
     fn open(&self, session: Option<&Session>, open: &Open) -> Result<Endpoint> {
-        let container = self.0.sandbox.container(required(open.id.as_ref(), "process")?)?;
+        let id = required(open.id.as_ref(), "process")?;
+        let container = self.0.sandbox.container(&id.container)?;
+        let task = self.task(session, id)?;
         match open.stdio() {
             Stdio::Stdin => {
-                container.stdin(self.allow(session, Action::WriteStdin { container: &container.granted_as })?)
+                task.stdin(self.allow(
+                    session,
+                    for_process(id, Action::WriteStdin { container: &container.granted_as }),
+                )?)
             }
-            Stdio::Stdout => Ok(container.stdout(self.allow(session, Action::ReadOutput)?)),
-            Stdio::Stderr => Ok(container.stderr(self.allow(session, Action::ReadOutput)?)),
+            Stdio::Stdout => Ok(task.stdout(self.allow(session, Action::ReadOutput)?)),
+            Stdio::Stderr => Ok(task.stderr(self.allow(session, Action::ReadOutput)?)),
             Stdio::Unspecified => {
                 Err(refusal!(NotGranted, "the agent does not know this stream, and refuses it"))
             }
         }
     }
 
-    fn allow(&self, session: Option<&Session>, action: Action<'_>) -> Result<Allowed> {
-        let caller = match session {
-            None => Caller::Host,
-            Some(session) => Caller::Owner(session.require(Role::Owner)?.subject.name.clone()),
-        };
-        decide(self.0.bind.get().map(|binding| &binding.bound), &caller, action)
+    /// The only way from a call to a process.
+    fn task(&self, session: Option<&Session>, id: &ProcessId) -> Result<Arc<Task>> {
+        let task = self.0.sandbox.container(&id.container)?.task(&id.process)?;
+        if task.is_owners {
+            let _allowed = self.allow(session, Action::TouchOwners)?;
+        }
+        Ok(task)
     }
+
+    fn allow(&self, session: Option<&Session>, action: Action<'_>) -> Result<Allowed> {
+        decide(self.0.bind.get().map(|binding| &binding.bound), &caller(session)?, action)
+    }
+}
+
+fn caller(session: Option<&Session>) -> Result<Caller> {
+    session.map_or(Ok(Caller::Host), |session| {
+        Ok(Caller::Owner(session.require(Role::Owner)?.subject.name.clone()))
+    })
+}
+
+/// What the grant allows for a container's first process, it does not allow for the others.
+fn for_process<'a>(id: &ProcessId, on_first: Action<'a>) -> Action<'a> {
+    if id.process.is_empty() { on_first } else { Action::DriveExec { is_kill: false } }
 }

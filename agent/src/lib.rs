@@ -15,6 +15,7 @@ mod linux;
 mod machine;
 mod output;
 mod sandbox;
+mod task;
 mod trust;
 
 use std::sync::{Arc, atomic::AtomicU32};

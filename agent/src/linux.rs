@@ -101,7 +101,7 @@ impl Machine for Linux {
         let number = self.created.fetch_add(1, Ordering::Relaxed);
         let rootfs = blocking(move || rootfs::Rootfs::mount(number, &lower)).await?;
         let (process, pipes) =
-            process::Container::create(self.crun.clone(), number, rootfs, plan, confide).await?;
+            process::Running::create(self.crun.clone(), number, rootfs, plan, confide).await?;
         Ok((Box::new(process), pipes))
     }
 }

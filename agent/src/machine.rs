@@ -9,7 +9,7 @@ use tcx_policy::Plan;
 use tcx_proto::agent::Configure;
 use tokio::io::{AsyncRead, AsyncWrite};
 
-/// The sandbox makes one call to its machine or to a process's `start` or `delete` at a time.
+/// The sandbox makes one call to its machine or to a process's `start`, `exec` or `delete` at a time.
 #[async_trait]
 pub trait Machine: Send + Sync {
     /// Sets the clock that containers see.
@@ -43,7 +43,13 @@ pub trait Process: Send + Sync {
 
     fn resize(&self, rows: u16, columns: u16) -> Result<()>;
 
-    /// Ends the container if need be, and removes it.
+    /// Starts another process in this one's container.
+    async fn exec(&self, plan: &Plan) -> Result<(Box<dyn Process>, Pipes)>;
+
+    /// Stops every process of its container, or lets them go on.
+    async fn freeze(&self, frozen: bool) -> Result<()>;
+
+    /// Ends the process if need be. With the first, the container is removed.
     async fn delete(&self) -> Result<()>;
 }
 

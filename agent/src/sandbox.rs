@@ -9,16 +9,17 @@ use std::{
 use tcx_guest::Guest;
 use tcx_layer::Manifest;
 use tcx_pki::{Digest, Envelope, Name, Result, Secret, records::Writer, refusal, require, statements::Mode};
-use tcx_policy::{Allowed, ContainerRequest, Logs, Plan};
+use tcx_policy::{Allowed, Caller, ContainerRequest, Logs, Plan};
 use tcx_proto::{
     Message,
-    agent::{AttachWritable, Configure, Create, Interface, Prefix, ProcessId},
+    agent::{AttachWritable, Configure, Create, Exec, Interface, Prefix, ProcessId},
 };
 
 use crate::{
     Image, Machine,
     bind::Binding,
-    container::{Container, Streams},
+    container::Container,
+    task::{Streams, Task},
 };
 
 const MAX_FILE: usize = 64 * 1024;
@@ -82,9 +83,7 @@ impl Sandbox {
         request: &ContainerRequest,
     ) -> Result<()> {
         let brought = create.key.take().map(Secret::try_from).transpose()?;
-        let is_id = (1..=128).contains(&create.container.len())
-            && create.container.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte));
-        require!(is_id, Malformed, "a container's id has up to 128 letters, digits, '.', '_' and '-'");
+        check_id(&create.container)?;
         let policy = &binding.bound.policy;
         let granted = policy.container(&create.granted_as)?;
 
@@ -92,7 +91,7 @@ impl Sandbox {
         done(&setup.writable, "a writable disk")?;
         let made_by = Digest::of(&create.encode_to_vec());
         if let Some(earlier) = self.containers().get(&create.container) {
-            require!(earlier.made_by == made_by, OutOfOrder, "another container has this id");
+            require!(earlier.first.made_by == made_by, OutOfOrder, "another container has this id");
             return Ok(());
         }
         require!(
@@ -129,11 +128,16 @@ impl Sandbox {
         let container = Container {
             granted_as: granted.name.to_string(),
             image: granted.image,
-            stop_signal: plan.stop_signal,
-            made_by,
+            plan,
+            request: request.clone(),
             started: tokio::sync::OnceCell::new(),
-            process,
-            streams: Streams::new(pipes, sealing),
+            first: Arc::new(Task {
+                made_by,
+                is_owners: false,
+                process: process.into(),
+                streams: Streams::new(pipes, sealing),
+            }),
+            execs: Mutex::default(),
         };
         self.containers().insert(create.container, Arc::new(container));
         Ok(())
@@ -142,22 +146,38 @@ impl Sandbox {
     pub async fn start(&self, _: Allowed, id: &ProcessId) -> Result<()> {
         let setup = self.setup.lock().await;
         done(&setup.configured, "its network")?;
-        let container = self.container(id)?;
-        container.started.get_or_init(|| container.process.start()).await.clone()
+        let container = self.container(&id.container)?;
+        container.started.get_or_init(|| container.first.process.start()).await.clone()
     }
 
-    pub async fn delete(&self, _: Allowed, id: &ProcessId) -> Result<()> {
+    pub async fn exec(
+        &self,
+        allowed: Allowed,
+        caller: &Caller,
+        container: &Container,
+        exec: Exec,
+        request: &ContainerRequest,
+    ) -> Result<()> {
+        let made_by = Digest::of(&exec.encode_to_vec());
+        let name = exec.id.unwrap_or_default().process;
+        check_id(&name)?;
         let _setup = self.setup.lock().await;
-        if let Ok(container) = self.container(id) {
-            container.process.delete().await?;
-            self.containers().remove(&id.container);
+        container.exec(allowed, caller, name, request, made_by).await
+    }
+
+    pub async fn delete(&self, allowed: Allowed, id: &ProcessId) -> Result<()> {
+        let _setup = self.setup.lock().await;
+        let Ok(container) = self.container(&id.container) else { return Ok(()) };
+        if !id.process.is_empty() {
+            return container.delete_exec(allowed, &id.process).await;
         }
+        container.first.process.delete().await?;
+        self.containers().remove(&id.container);
         Ok(())
     }
 
-    pub fn container(&self, id: &ProcessId) -> Result<Arc<Container>> {
-        let found = self.containers().get(&id.container).filter(|_| id.process.is_empty()).cloned();
-        found.ok_or_else(|| refusal!(NotFound, "the VM has no such container or process"))
+    pub fn container(&self, id: &str) -> Result<Arc<Container>> {
+        self.containers().get(id).cloned().ok_or_else(|| refusal!(NotFound, "the VM has no such container"))
     }
 
     /// The images of its containers.
@@ -168,6 +188,17 @@ impl Sandbox {
     fn containers(&self) -> MutexGuard<'_, BTreeMap<String, Arc<Container>>> {
         self.containers.lock().unwrap_or_else(PoisonError::into_inner)
     }
+}
+
+fn check_id(id: &str) -> Result<()> {
+    let is_id = (1..=128).contains(&id.len())
+        && id.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte));
+    require!(
+        is_id,
+        Malformed,
+        "the id of a container or a process has up to 128 letters, digits, '.', '_' and '-'"
+    );
+    Ok(())
 }
 
 fn claims_loopback(interface: &Interface) -> bool {

@@ -32,7 +32,7 @@ use containerd_shim_protos::{
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::{
-    RUNTIME, config::Config, container::KILLED, events::Events, image, sandbox::Sandbox, service::Service, vm,
+    RUNTIME, config::Config, events::Events, image, process::KILLED, sandbox::Sandbox, service::Service, vm,
 };
 
 pub const SERVE: &str = "serve";

@@ -1,43 +1,37 @@
 //! One container of a sandbox, as containerd sees it.
 
-use std::{path::PathBuf, time::SystemTime};
+use std::{
+    collections::HashMap,
+    path::PathBuf,
+    sync::{Arc, Mutex, MutexGuard, PoisonError, atomic::AtomicBool},
+};
 
-use tcx_proto::agent::ProcessId;
+use anyhow::Result;
 use tokio::sync::watch;
 
 use crate::{
-    spec::Plan,
-    stdio::{Holds, Paths},
+    error::not_found,
+    process::{Process, when},
+    spec::{ExecPlan, Plan},
+    stdio::Streams,
 };
 
-/// The status of a process that SIGKILL ended.
-pub const KILLED: u32 = 128 + libc::SIGKILL as u32;
-/// The status of a container whose own status will never be known.
-pub const LOST: u32 = 255;
-
 pub struct Container {
-    pub id: String,
     pub bundle: PathBuf,
     pub plan: Plan,
+    /// Of the holder of its namespaces. It stands for each of the container's processes.
     pub pid: u32,
-    pub stdio: Paths,
-    pub holds: Holds,
-    pub state: watch::Sender<State>,
+    pub first: Arc<Process>,
+    pub is_paused: AtomicBool,
     /// Set to end the container without its agent's help.
     pub abandoned: watch::Sender<Option<Abandoned>>,
+    execs: Mutex<HashMap<String, Exec>>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum State {
-    Created,
-    Running,
-    Stopped(Exit),
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Exit {
-    pub status: u32,
-    pub at: SystemTime,
+pub struct Exec {
+    pub process: Arc<Process>,
+    /// Until it starts.
+    pub pending: Option<(ExecPlan, Streams)>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,39 +43,37 @@ pub enum Abandoned {
 }
 
 impl Container {
-    /// Its first process, to the agent.
-    pub fn process(&self) -> ProcessId {
-        ProcessId { container: self.id.clone(), process: String::new() }
+    pub fn new(bundle: PathBuf, plan: Plan, pid: u32, first: Process) -> Self {
+        Self {
+            bundle,
+            plan,
+            pid,
+            first: Arc::new(first),
+            is_paused: false.into(),
+            abandoned: watch::Sender::new(None),
+            execs: Mutex::default(),
+        }
     }
 
-    pub fn state(&self) -> State {
-        *self.state.borrow()
+    /// With an empty name, the first.
+    pub fn process(&self, name: &str) -> Result<Arc<Process>> {
+        let found = if name.is_empty() {
+            Some(self.first.clone())
+        } else {
+            self.execs().get(name).map(|exec| exec.process.clone())
+        };
+        found.ok_or_else(|| not_found(format!("there is no process {name}")))
+    }
+
+    pub fn execs(&self) -> MutexGuard<'_, HashMap<String, Exec>> {
+        self.execs.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub fn abandon(&self, why: Abandoned) {
         self.abandoned.send_modify(|first| *first = first.or(Some(why)));
     }
 
-    pub async fn started(&self) {
-        when(&self.state, |state| (*state == State::Running).then_some(())).await;
-    }
-
-    pub async fn exited(&self) -> Exit {
-        when(&self.state, |state| if let State::Stopped(exit) = state { Some(*exit) } else { None }).await
-    }
-
     pub async fn when_abandoned(&self) -> Abandoned {
         when(&self.abandoned, |why| *why).await
-    }
-}
-
-async fn when<S, T>(state: &watch::Sender<S>, test: impl Fn(&S) -> Option<T>) -> T {
-    let mut changes = state.subscribe();
-    loop {
-        if let Some(found) = test(&changes.borrow_and_update()) {
-            return found;
-        }
-        // `state` is the sender, so the channel is open.
-        let _ = changes.changed().await;
     }
 }

@@ -10,6 +10,7 @@ mod holder;
 mod hooks;
 mod image;
 mod network;
+mod process;
 mod sandbox;
 mod service;
 mod spec;

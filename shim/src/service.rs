@@ -1,6 +1,6 @@
 //! containerd's task API, translated for the sandbox.
 
-use std::sync::Arc;
+use std::sync::{Arc, atomic::Ordering::Relaxed};
 
 use async_trait::async_trait;
 use containerd_shim_protos::{
@@ -11,19 +11,21 @@ use containerd_shim_protos::{
 };
 
 use crate::{
-    container::{Container, State},
-    error::{not_found, status, unimplemented},
+    container::Container,
+    error::{status, unimplemented},
+    process::{Process, State},
     sandbox::Sandbox,
 };
 
 pub struct Service(pub Arc<Sandbox>);
 
 impl Service {
-    fn container(&self, id: &str, exec_id: &str) -> Result<Arc<Container>> {
-        if !exec_id.is_empty() {
-            return Err(status(not_found(format!("there is no process {exec_id}"))));
-        }
+    fn container(&self, id: &str) -> Result<Arc<Container>> {
         self.0.container(id).map_err(status)
+    }
+
+    fn process(&self, id: &str, exec_id: &str) -> Result<Arc<Process>> {
+        self.container(id)?.process(exec_id).map_err(status)
     }
 }
 
@@ -44,13 +46,20 @@ impl Task for Service {
     }
 
     async fn start(&self, _: &TtrpcContext, request: StartRequest) -> Result<StartResponse> {
-        self.container(&request.id, &request.exec_id)?;
-        Ok(StartResponse { pid: transition(self.0.clone().start(request.id)).await?, ..Default::default() })
+        let StartRequest { id, exec_id, .. } = request;
+        let sandbox = self.0.clone();
+        let pid = transition(async {
+            if exec_id.is_empty() { sandbox.start(id).await } else { sandbox.start_exec(id, exec_id).await }
+        })
+        .await?;
+        Ok(StartResponse { pid, ..Default::default() })
     }
 
     async fn delete(&self, _: &TtrpcContext, request: DeleteRequest) -> Result<DeleteResponse> {
-        self.container(&request.id, &request.exec_id)?;
-        let (pid, exit) = transition(self.0.clone().delete(request.id)).await?;
+        let (pid, exit) = match request.exec_id.as_str() {
+            "" => transition(self.0.clone().delete(request.id)).await?,
+            name => self.0.delete_exec(&request.id, name).map_err(status)?,
+        };
         Ok(DeleteResponse {
             pid,
             exit_status: exit.status,
@@ -60,7 +69,7 @@ impl Task for Service {
     }
 
     async fn wait(&self, _: &TtrpcContext, request: WaitRequest) -> Result<WaitResponse> {
-        let exit = self.container(&request.id, &request.exec_id)?.exited().await;
+        let exit = self.process(&request.id, &request.exec_id)?.exited().await;
         Ok(WaitResponse {
             exit_status: exit.status,
             exited_at: MessageField::some(exit.at.into()),
@@ -69,20 +78,26 @@ impl Task for Service {
     }
 
     async fn kill(&self, _: &TtrpcContext, request: KillRequest) -> Result<Empty> {
-        self.container(&request.id, &request.exec_id)?;
-        self.0.kill(&request.id, request.signal, request.all).await.map(|()| Empty::new()).map_err(status)
+        let sent = match request.exec_id.as_str() {
+            "" => self.0.kill(&request.id, request.signal, request.all).await,
+            name => self.0.kill_exec(&request.id, name, request.signal).await,
+        };
+        sent.map(|()| Empty::new()).map_err(status)
     }
 
     async fn state(&self, _: &TtrpcContext, request: StateRequest) -> Result<StateResponse> {
-        let container = self.container(&request.id, &request.exec_id)?;
-        let (status, exit) = match container.state() {
+        let (container, process) =
+            (self.container(&request.id)?, self.process(&request.id, &request.exec_id)?);
+        let (status, exit) = match process.state() {
+            State::Running if container.is_paused.load(Relaxed) => (Status::PAUSED, None),
             State::Created => (Status::CREATED, None),
             State::Running => (Status::RUNNING, None),
             State::Stopped(exit) => (Status::STOPPED, Some(exit)),
         };
-        let stdio = container.stdio.clone();
+        let stdio = process.stdio.clone();
         Ok(StateResponse {
-            id: request.id,
+            id: if request.exec_id.is_empty() { request.id } else { request.exec_id.clone() },
+            exec_id: request.exec_id,
             bundle: container.bundle.display().to_string(),
             pid: container.pid,
             status: status.into(),
@@ -98,21 +113,24 @@ impl Task for Service {
 
     /// Only the holder: a guest's pids would name unrelated processes of the host.
     async fn pids(&self, _: &TtrpcContext, request: PidsRequest) -> Result<PidsResponse> {
-        let holder = ProcessInfo { pid: self.container(&request.id, "")?.pid, ..Default::default() };
+        let holder = ProcessInfo { pid: self.container(&request.id)?.pid, ..Default::default() };
         Ok(PidsResponse { processes: vec![holder], ..Default::default() })
     }
 
     async fn close_io(&self, _: &TtrpcContext, request: CloseIORequest) -> Result<Empty> {
-        let container = self.container(&request.id, &request.exec_id)?;
+        let process = self.process(&request.id, &request.exec_id)?;
         if request.stdin {
-            container.holds.close_stdin();
+            process.holds.close_stdin();
         }
         Ok(Empty::new())
     }
 
     async fn resize_pty(&self, _: &TtrpcContext, request: ResizePtyRequest) -> Result<Empty> {
-        self.container(&request.id, &request.exec_id)?;
-        self.0.resize(&request.id, request.height, request.width).await.map(|()| Empty::new()).map_err(status)
+        self.0
+            .resize(&request.id, &request.exec_id, request.height, request.width)
+            .await
+            .map(|()| Empty::new())
+            .map_err(status)
     }
 
     async fn connect(&self, _: &TtrpcContext, request: ConnectRequest) -> Result<ConnectResponse> {
@@ -130,16 +148,16 @@ impl Task for Service {
         Ok(Empty::new())
     }
 
-    async fn exec(&self, _: &TtrpcContext, _: ExecProcessRequest) -> Result<Empty> {
-        Err(status(unimplemented("exec")))
+    async fn exec(&self, _: &TtrpcContext, request: ExecProcessRequest) -> Result<Empty> {
+        self.0.add_exec(request).map(|()| Empty::new()).map_err(status)
     }
 
-    async fn pause(&self, _: &TtrpcContext, _: PauseRequest) -> Result<Empty> {
-        Err(status(unimplemented("pause")))
+    async fn pause(&self, _: &TtrpcContext, request: PauseRequest) -> Result<Empty> {
+        transition(self.0.clone().pause(request.id, true)).await.map(|()| Empty::new())
     }
 
-    async fn resume(&self, _: &TtrpcContext, _: ResumeRequest) -> Result<Empty> {
-        Err(status(unimplemented("resume")))
+    async fn resume(&self, _: &TtrpcContext, request: ResumeRequest) -> Result<Empty> {
+        transition(self.0.clone().pause(request.id, false)).await.map(|()| Empty::new())
     }
 
     async fn checkpoint(&self, _: &TtrpcContext, _: CheckpointTaskRequest) -> Result<Empty> {

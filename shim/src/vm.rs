@@ -30,6 +30,7 @@ pub struct Vm {
     id: String,
     socket: PathBuf,
     agent: Agent,
+    is_owned: bool,
     end: watch::Receiver<Option<Refusal>>,
     _watcher: JoinSet<()>,
 }
@@ -71,7 +72,19 @@ impl Vm {
         let mut watcher = JoinSet::new();
         let ending = wait_for_end(socket.to_owned(), id.to_owned());
         watcher.spawn(async move { drop(announce.send_replace(Some(ending.await))) });
-        Ok(Self { id: id.into(), socket: socket.into(), agent, end, _watcher: watcher })
+        Ok(Self {
+            id: id.into(),
+            socket: socket.into(),
+            agent,
+            is_owned: owner.is_some(),
+            end,
+            _watcher: watcher,
+        })
+    }
+
+    /// Whether the shim calls as the VM's owner.
+    pub fn is_owned(&self) -> bool {
+        self.is_owned
     }
 
     pub async fn attach_disks(&self, layers: Vec<Layer>, writable_mib: u32) -> Result<Disks> {

@@ -75,6 +75,30 @@ test_annotations_size_the_vm() {
     ((kib > 180000 && kib <= 262144)) || fail "the guest has $kib KiB"
 }
 
+test_tmpfs_shm_size_and_ulimits_are_as_under_runc() {
+    local options=(--read-only --tmpfs /a:size=1m --tmpfs '/a/b:exec,size=2m,mode=700,uid=5,gid=6' --shm-size 128m
+        --mount 'type=tmpfs,target=/tmp,tmpfs-size=3m,readonly' --ulimit nofile=100:200 --ulimit core=0)
+    local show='for d in /a /a/b /tmp /dev/shm; do stat -c "%n %a %u:%g" $d; stat -f -c "%T %b" $d
+        cp /bin/true $d && $d/true; echo $?; done 2>&1; ulimit -Sn; ulimit -Hn; ulimit -Hc'
+    docker run --rm "${options[@]}" busybox sh -c "$show" >wanted
+    assert_contains "$(cat wanted)" "/a/b 700 5:6"
+    run "${options[@]}" busybox sh -c "$show" | diff -u wanted -
+
+    assert_eq unlimited "$(run --ulimit memlock=-1 busybox sh -c 'ulimit -l')"
+    refused "a tmpfs cannot be at" run --tmpfs /sys busybox true
+}
+
+test_a_grant_fixes_tmpfs_shm_size_and_ulimits() {
+    local options=(--tmpfs '/a:size=1m,exec' --shm-size 128m --ulimit nofile=100:200)
+    local wanted=$'256\n32768\n100'
+    sealed tuned
+    tcx grant "$REGISTRY/tuned" --logs host "${options[@]}" -- sh -c 'stat -f -c %b /a /dev/shm; ulimit -n'
+    assert_eq "$wanted" "$(run "$REGISTRY/tuned")"
+    assert_eq "$wanted" "$(run "${options[@]}" "$REGISTRY/tuned")"
+    refused "(tmpfs)" run --tmpfs /etc "$REGISTRY/tuned"
+    refused "(ulimits)" run --ulimit nofile=3 "$REGISTRY/tuned"
+}
+
 test_what_cannot_work_is_refused_with_the_reason() {
     refused "host's network namespace" run --network host busybox true
     refused "--privileged is not supported" run --privileged busybox true
@@ -99,4 +123,6 @@ block devices: 0
 other character devices: 0
 inherited descriptors: 0
 END
+    docker run -d --name app --runtime tcx --security-opt seccomp=unconfined probe sleep 600
+    docker exec app /probe | diff -u found -
 }

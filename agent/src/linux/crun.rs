@@ -45,6 +45,8 @@ impl Crun {
     /// Runs crun with `stdio` as its own, which a container that it creates inherits.
     pub async fn run(&self, bundle: &str, arguments: &[&str], stdio: [Stdio; 3]) -> Result<(), Failure> {
         let log = format!("{bundle}/crun.log");
+        // It would grow with every refused command, and its last line could be an earlier run's.
+        let _ = fs::remove_file(&log);
         let [stdin, stdout, stderr] = stdio;
         let mut command = Command::new("/usr/bin/crun");
         command.args(["--root=/run/crun", "--cgroup-manager=cgroupfs", "--log", &log]).args(arguments);

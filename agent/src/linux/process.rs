@@ -1,9 +1,10 @@
-//! A container under crun.
+//! A container under crun, and its processes.
 
 use std::{
     fs,
     os::{fd::OwnedFd, unix::net::UnixListener},
     sync::Arc,
+    time::Duration,
 };
 
 use async_trait::async_trait;
@@ -13,6 +14,7 @@ use rustix::{
 };
 use tcx_pki::{Result, refusal, require};
 use tcx_policy::{Layout, Plan};
+use tcx_transport::{CALL_TIMEOUT, deadline};
 use zeroize::Zeroizing;
 
 use super::{
@@ -24,8 +26,12 @@ use super::{
 };
 use crate::{Pipes, Process};
 
-pub struct Container {
+const FREEZE_POLL: Duration = Duration::from_millis(5);
+
+pub struct Running {
     bundle: Bundle,
+    /// Whether it is the one that the container ends with.
+    is_first: bool,
     pid: Pid,
     status: Status,
     terminal: Option<OwnedFd>,
@@ -40,7 +46,7 @@ struct Bundle {
     confide: bool,
 }
 
-impl Container {
+impl Running {
     pub async fn create(
         crun: Crun,
         number: u64,
@@ -58,7 +64,15 @@ impl Container {
 
     async fn create_in(bundle: Bundle, plan: &Plan) -> Result<(Self, Pipes)> {
         bundle.write_spec(plan).await?;
-        let mut arguments = vec!["create", "--no-new-keyring", "--pid-file=pid"];
+        Self::spawn(bundle, &["create", "--no-new-keyring"], plan, true).await
+    }
+
+    /// Runs a command of crun's that leaves a process behind. One runs at a time, so they share their files.
+    async fn spawn(bundle: Bundle, command: &[&str], plan: &Plan, is_first: bool) -> Result<(Self, Pipes)> {
+        for file in ["pid", "console"] {
+            let _ = fs::remove_file(format!("{}/{file}", bundle.rootfs.bundle));
+        }
+        let mut arguments = [command, &["--pid-file=pid"]].concat();
         let (terminal, pipes) = if plan.terminal {
             let console = UnixListener::bind(format!("{}/console", bundle.rootfs.bundle))
                 .doing("make a console socket")?;
@@ -80,12 +94,12 @@ impl Container {
             .ok()
             .and_then(Pid::from_raw)
             .ok_or_else(|| refusal!(GuestFailed, "crun gave no pid"))?;
-        Ok((Self { status: bundle.crun.reaper.watch(pid), bundle, pid, terminal }, pipes))
+        Ok((Self { status: bundle.crun.reaper.watch(pid), bundle, is_first, pid, terminal }, pipes))
     }
 }
 
 #[async_trait]
-impl Process for Container {
+impl Process for Running {
     async fn start(&self) -> Result<()> {
         self.bundle.crun(&["start"], silent()).await
     }
@@ -100,7 +114,7 @@ impl Process for Container {
             return Ok(());
         }
         let mut pids = vec![self.pid.as_raw_pid()];
-        if all {
+        if all && self.is_first {
             let members = fs::read_to_string(format!("/sys/fs/cgroup/{}/cgroup.procs", self.bundle.name))
                 .doing("list the container's processes")?;
             pids.extend(
@@ -124,10 +138,37 @@ impl Process for Container {
             .doing("resize the terminal")
     }
 
+    async fn exec(&self, plan: &Plan) -> Result<(Box<dyn Process>, Pipes)> {
+        require!(!plan.args.is_empty(), Malformed, "the process has no command");
+        let (rootfs, user) = (self.bundle.rootfs.clone(), plan.user.clone());
+        let process = Zeroizing::new(plan.process(&blocking(move || rootfs.user(&user)).await?).to_string());
+        fs::write(format!("{}/process.json", self.bundle.rootfs.bundle), &*process)
+            .doing("write the process's spec")?;
+        let (running, pipes) =
+            Self::spawn(self.bundle.clone(), &["exec", "--detach", "--process=process.json"], plan, false)
+                .await?;
+        Ok((Box::new(running), pipes))
+    }
+
+    async fn freeze(&self, frozen: bool) -> Result<()> {
+        let (cgroup, state) = (format!("/sys/fs/cgroup/{}", self.bundle.name), u8::from(frozen));
+        fs::write(format!("{cgroup}/cgroup.freeze"), state.to_string()).doing("freeze the container")?;
+        let settled = async {
+            while !fs::read_to_string(format!("{cgroup}/cgroup.events"))
+                .doing("watch the container")?
+                .contains(&format!("frozen {state}"))
+            {
+                tokio::time::sleep(FREEZE_POLL).await;
+            }
+            Ok(())
+        };
+        deadline(CALL_TIMEOUT, "the container to freeze", settled).await
+    }
+
     async fn delete(&self) -> Result<()> {
         self.kill(tcx_policy::signals::KILL, false)?;
         self.wait().await;
-        self.bundle.remove().await
+        if self.is_first { self.bundle.remove().await } else { Ok(()) }
     }
 }
 

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use tcx_client::Identity;
 use tcx_image::Location;
 use tcx_pki::{Digest, Name};
-use tcx_policy::{ContainerGrant, Logs, Terms, capabilities, signals};
+use tcx_policy::{ContainerGrant, Logs, Terms, Tmpfs, Ulimit, capabilities, signals};
 
 use super::Expiry;
 
@@ -17,6 +17,8 @@ enum Reader {
     /// Encrypted; open it with `tcx logs`
     Owner,
 }
+
+type Command = Vec<String>;
 
 const CONTAINER: &str = "The container";
 const HOST: &str = "What the host may do";
@@ -49,6 +51,15 @@ pub struct Request {
     /// A directory that stays writable, and private to the VM
     #[arg(short, long, value_name = "PATH", help_heading = CONTAINER)]
     volume: Vec<String>,
+    /// A directory in the VM's memory, with options such as size=64m,mode=700,exec
+    #[arg(long, value_name = "PATH[:OPTIONS]", value_parser = tmpfs, help_heading = CONTAINER)]
+    tmpfs: Vec<(String, Tmpfs)>,
+    /// The size of /dev/shm, in place of 64m
+    #[arg(long, value_name = "SIZE", value_parser = Tmpfs::parse_size, help_heading = CONTAINER)]
+    shm_size: Option<u64>,
+    /// A resource limit; -1 is none
+    #[arg(long, value_name = "NAME=SOFT[:HARD]", value_parser = Ulimit::parse, help_heading = CONTAINER)]
+    ulimit: Vec<(String, Ulimit)>,
     /// Add to Docker's default capabilities
     #[arg(long, value_name = "NAME", help_heading = CONTAINER)]
     cap_add: Vec<String>,
@@ -71,6 +82,9 @@ pub struct Request {
     /// Send this signal, besides the stop signal and SIGKILL
     #[arg(long, value_parser = signals::parse, help_heading = HOST)]
     signal: Vec<u32>,
+    /// Run this command, such as a health check, and learn only its status: a JSON array, or a line for /bin/sh -c
+    #[arg(long, value_name = "COMMAND", value_parser = command, help_heading = HOST)]
+    exec: Vec<Command>,
     /// Choose this variable's value
     #[arg(long, value_name = "NAME", help_heading = HOST)]
     host_env: Vec<String>,
@@ -116,6 +130,11 @@ impl Request {
                 granted = if add { &granted | &set } else { &granted - &set };
             }
         }
+        // As in Docker, zero is the default.
+        let shm = self
+            .shm_size
+            .filter(|&size| size != 0)
+            .map(|size| (Tmpfs::SHM_PATH.to_owned(), Tmpfs::shm(size)));
         Ok(ContainerGrant {
             capabilities: granted,
             args: self.args.clone(),
@@ -130,9 +149,27 @@ impl Request {
             stdin: self.stdin,
             terminal: self.tty,
             signals: self.signal.iter().copied().collect(),
+            exec: self.exec.iter().cloned().collect(),
+            tmpfs: shm.into_iter().chain(self.tmpfs.iter().cloned()).collect(),
+            ulimits: self.ulimit.iter().cloned().collect(),
             ..ContainerGrant::new(image)
         })
     }
+}
+
+fn tmpfs(text: &str) -> Result<(String, Tmpfs)> {
+    let (path, options) = text.split_once(':').unwrap_or((text, ""));
+    Ok((path.trim_end_matches('/').into(), options.parse()?))
+}
+
+/// In a Dockerfile's two forms.
+fn command(text: &str) -> Result<Command> {
+    let command = if text.trim_start().starts_with("[\"") {
+        serde_json::from_str(text).context("it begins as a JSON array of strings, and is not one")?
+    } else {
+        vec!["/bin/sh".into(), "-c".into(), text.into()]
+    };
+    Ok(command)
 }
 
 fn with_value(variable: &str) -> Result<String> {
@@ -188,9 +225,18 @@ mod tests {
 
     #[test]
     fn mistakes_are_refused() {
-        for line in
-            ["--cap-add fly", "--signal 0", "--env TCX_SURELY_UNSET", "-v /a:/b", "--max-binds 0", "sh"]
-        {
+        for line in [
+            "--cap-add fly",
+            "--signal 0",
+            "--env TCX_SURELY_UNSET",
+            "-v /a:/b",
+            "--max-binds 0",
+            "--tmpfs /a:bind",
+            "--shm-size half",
+            "--ulimit nofile",
+            r#"--exec ["a""#,
+            "sh",
+        ] {
             assert!(container(line).is_err(), "{line}");
         }
         assert_eq!(container("-- sh --env").unwrap().args, ["sh", "--env"]);

@@ -39,8 +39,17 @@ impl Identity {
         let unsigned = Manifest::seal(domain, self.name.clone(), &self.secret, layers, &contents)?;
         let manifest = self.credential.sign(&unsigned)?;
 
-        let ContainerRequest { capabilities, stdin, terminal, read_only, no_new_privileges, groups, .. } =
-            request;
+        let ContainerRequest {
+            capabilities,
+            stdin,
+            terminal,
+            read_only,
+            no_new_privileges,
+            groups,
+            tmpfs,
+            ulimits,
+            ..
+        } = request;
         let container = ContainerGrant {
             capabilities: capabilities.clone(),
             groups,
@@ -49,6 +58,8 @@ impl Identity {
             read_only,
             no_new_privileges,
             seccomp,
+            tmpfs,
+            ulimits,
             ..ContainerGrant::new(Envelope::parse(&manifest)?.digest())
         };
         let terms = Terms {

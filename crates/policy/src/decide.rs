@@ -50,6 +50,20 @@ pub enum Action<'a> {
     WriteStdin {
         container: &'a str,
     },
+    /// `created` is the request that the container was created with.
+    Exec {
+        container: &'a str,
+        created: &'a ContainerRequest,
+        request: &'a ContainerRequest,
+    },
+    /// Stdin, a resize or a signal for a process from `Exec`.
+    DriveExec {
+        is_kill: bool,
+    },
+    /// Anything at all, for a process that an owner started.
+    TouchOwners,
+    /// The host could stop the whole VM anyway.
+    Pause,
     /// The output is already sealed if the grant says so.
     ReadOutput,
 }
@@ -80,6 +94,7 @@ pub fn decide(bound: Option<&Bound>, caller: &Caller, action: Action<'_>) -> Res
         | Action::Start
         | Action::Wait
         | Action::Delete
+        | Action::Pause
         | Action::ReadOutput => {
             driven_by(bound, caller)?;
         }
@@ -117,6 +132,30 @@ pub fn decide(bound: Option<&Bound>, caller: &Caller, action: Action<'_>) -> Res
                     "grant {id} does not allow a signal to every process, other than SIGKILL (signals)"
                 );
             }
+        }
+        Action::Exec { container, created, request } => {
+            let policy = driven_by(bound, caller)?;
+            if *caller == Caller::Host
+                && let Some(excess) = request.excess_in_exec(policy.container(container)?, created)
+            {
+                return Err(refusal!(NotGranted, "grant {} does not allow {excess}", policy.id().short()));
+            }
+        }
+        Action::TouchOwners => {
+            driven_by(bound, caller)?;
+            require!(
+                *caller != Caller::Host,
+                NotGranted,
+                "only its owner may reach a process that the owner started"
+            );
+        }
+        Action::DriveExec { is_kill } => {
+            let id = driven_by(bound, caller)?.id().short();
+            require!(
+                is_kill || *caller != Caller::Host,
+                NotGranted,
+                "grant {id} lets the host only SIGKILL a command that it runs (exec)"
+            );
         }
         Action::Resize { container } => {
             let policy = driven_by(bound, caller)?;

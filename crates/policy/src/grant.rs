@@ -1,6 +1,6 @@
 //! The grant: what an owner lets a host run.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
@@ -8,7 +8,7 @@ use tcx_pki::{
     BoxPublic, Digest, Document, Domain, Name, Result, Role, Time, encoding::from_json, refusal, require,
 };
 
-use crate::capabilities;
+use crate::{Tmpfs, Ulimit, capabilities};
 
 const MAX_BYTES: usize = 256 * 1024;
 const MAX_CONTAINERS: usize = 64;
@@ -97,6 +97,15 @@ pub struct ContainerGrant {
     /// What the host may send besides the stop signal and SIGKILL.
     #[serde(default, skip_serializing_if = "is_default")]
     pub signals: BTreeSet<u32>,
+    /// The commands that the host may run in it. It learns only their exit statuses.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub exec: BTreeSet<Vec<String>>,
+    /// By path. One at `/dev/shm` replaces the default.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub tmpfs: BTreeMap<String, Tmpfs>,
+    /// By Docker's names.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub ulimits: BTreeMap<String, Ulimit>,
 }
 
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {
@@ -228,6 +237,9 @@ impl ContainerGrant {
             stdin: false,
             terminal: false,
             signals: BTreeSet::new(),
+            exec: BTreeSet::new(),
+            tmpfs: BTreeMap::new(),
+            ulimits: BTreeMap::new(),
         }
     }
 
@@ -254,6 +266,8 @@ impl ContainerGrant {
         for path in self.working_dir.iter().chain(&self.volumes) {
             require!(path.starts_with('/'), Malformed, "the path {path:?} must begin with '/'");
         }
+        self.tmpfs.keys().try_for_each(|path| Tmpfs::check_path(path))?;
+        self.ulimits.iter().try_for_each(|(name, limit)| limit.check(name))?;
         self.capabilities.iter().try_for_each(|capability| capabilities::parse(capability).map(drop))
     }
 }

@@ -1,11 +1,11 @@
 //! What a caller asks to run, and its comparison with the grant.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 use tcx_layer::PLACEHOLDER_COMMAND;
 
-use crate::ContainerGrant;
+use crate::{ContainerGrant, Tmpfs, Ulimit};
 
 /// What Docker and containerd set when an image has no `PATH`, as a sealed one has not.
 pub(crate) const DEFAULT_PATH: &str = "PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
@@ -29,6 +29,8 @@ pub struct ContainerRequest {
     pub read_only: bool,
     pub no_new_privileges: bool,
     pub volumes: Vec<String>,
+    pub tmpfs: BTreeMap<String, Tmpfs>,
+    pub ulimits: BTreeMap<String, Ulimit>,
 }
 
 pub(crate) fn name_of(variable: &str) -> &str {
@@ -85,12 +87,37 @@ impl ContainerRequest {
                 self.volumes.iter().all(|path| grant.volumes.contains(path)),
                 "these volumes (volumes); leave out --volume",
             ),
+            (
+                self.tmpfs.iter().all(|(path, tmpfs)| grant.tmpfs.get(path) == Some(tmpfs)),
+                "these mounts (tmpfs); leave out --tmpfs and --shm-size",
+            ),
+            (
+                self.ulimits.iter().all(|(name, limit)| grant.ulimits.get(name) == Some(limit)),
+                "these limits (ulimits); leave out --ulimit, and any default-ulimits of the daemon",
+            ),
         ];
         checks
             .into_iter()
             .find(|(allowed, _)| !allowed)
             .map(|(_, excess)| excess.to_owned())
             .or_else(|| self.excess_variable(grant))
+    }
+
+    /// The same for a command that the host asks to run. The rest of the request is compared with the
+    /// one that `created` the container and not with the grant, so that it is no way to test guesses.
+    pub(crate) fn excess_in_exec(&self, grant: &ContainerGrant, created: &Self) -> Option<&'static str> {
+        let is_as_created = self.env.iter().all(|variable| created.env.contains(variable))
+            && (&self.user, &self.groups, &self.working_dir)
+                == (&created.user, &created.groups, &created.working_dir);
+        let checks = [
+            (grant.exec.contains(&self.args), "this command (exec); grant it with `tcx grant --exec`"),
+            (!self.stdin && !self.terminal, "stdin or a terminal for a command (exec); leave out -i and -t"),
+            (
+                is_as_created,
+                "another environment, user or directory for a command (exec); leave out -e, -u and -w",
+            ),
+        ];
+        checks.into_iter().find(|(allowed, _)| !allowed).map(|(_, excess)| excess)
     }
 
     fn excess_variable(&self, grant: &ContainerGrant) -> Option<String> {

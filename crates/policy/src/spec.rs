@@ -1,12 +1,14 @@
 //! The one OCI spec builder. Its inputs are the image's configuration and the grant; of the
 //! request it takes only the values that the grant leaves to the host.
 
+use std::collections::BTreeMap;
+
 use serde_json::{Value, json};
 use tcx_layer::ImageConfig;
 use tcx_pki::{Result, refusal, require};
 
 use crate::{
-    ContainerGrant, ContainerRequest, User,
+    Caller, ContainerGrant, ContainerRequest, Tmpfs, User,
     request::{DEFAULT_PATH, DEFAULT_TERM, chosen_by_host, name_of},
     signals,
 };
@@ -18,6 +20,7 @@ const MASKED: &str = "/proc/acpi /proc/interrupts /proc/keys /proc/scsi /proc/ti
 const READ_ONLY: &str = "/proc/bus /proc/fs /proc/irq /proc/sys /proc/sysrq-trigger";
 
 /// What a container will be. It holds the image's secrets, so it cannot be printed.
+#[derive(Clone)]
 pub struct Plan {
     pub args: Vec<String>,
     pub env: Vec<String>,
@@ -56,13 +59,7 @@ impl Plan {
             .chain(terminal.then_some(DEFAULT_TERM))
             .chain(config.env.iter().chain(&grant.env).map(String::as_str))
             .chain(chosen().filter(|variable| grant.host_env.contains(name_of(variable))));
-        let mut env: Vec<String> = Vec::new();
-        for variable in layers {
-            match env.iter_mut().find(|earlier| name_of(earlier) == name_of(variable)) {
-                Some(earlier) => *earlier = variable.into(),
-                None => env.push(variable.into()),
-            }
-        }
+        let env = merged(layers);
 
         let absolute = |path: &String| format!("/{}", path.trim_matches('/'));
         let mut volumes: Vec<String> = config.volumes.iter().chain(&grant.volumes).map(absolute).collect();
@@ -87,9 +84,22 @@ impl Plan {
         })
     }
 
-    /// `config.json`. The container has mount, PID and cgroup namespaces of its own, and shares
-    /// the sandbox's network, IPC and host name.
-    pub fn spec(&self, user: &User, layout: &Layout<'_>) -> Value {
+    /// A further process in this container. The host chooses its command alone.
+    pub fn for_exec(&self, caller: &Caller, request: &ContainerRequest) -> Self {
+        let mut plan = Self { args: request.args.clone(), stdin: false, terminal: false, ..self.clone() };
+        if *caller != Caller::Host {
+            (plan.stdin, plan.terminal) = (request.stdin, request.terminal);
+            plan.env = merged(self.env.iter().chain(&request.env).map(String::as_str));
+            plan.working_dir = request.working_dir.clone().unwrap_or(plan.working_dir);
+            if let Some(user) = &request.user {
+                (plan.user, plan.grant.groups) = (user.clone(), request.groups.clone());
+            }
+        }
+        plan
+    }
+
+    /// The `process` of an OCI spec.
+    pub fn process(&self, user: &User) -> Value {
         let all = &self.grant.capabilities;
         let capabilities = if user.uid == 0 {
             json!({"bounding": all, "permitted": all, "effective": all})
@@ -97,19 +107,29 @@ impl Plan {
             json!({"bounding": all})
         };
         let groups = [&user.groups[..], &self.grant.groups].concat();
+        let rlimits: Vec<_> = self.grant.ulimits.iter().map(|(name, limit)| {
+            json!({"type": format!("RLIMIT_{}", name.to_uppercase()), "soft": limit.soft, "hard": limit.hard})
+        }).collect();
+        json!({
+            "terminal": self.terminal,
+            "user": {"uid": user.uid, "gid": user.gid, "additionalGids": groups},
+            "args": self.args,
+            "env": self.env,
+            "cwd": self.working_dir,
+            "capabilities": capabilities,
+            "noNewPrivileges": self.grant.no_new_privileges,
+            "oomScoreAdj": 0,
+            "rlimits": rlimits,
+        })
+    }
+
+    /// `config.json`. The container has mount, PID and cgroup namespaces of its own, and shares
+    /// the sandbox's network, IPC and host name.
+    pub fn spec(&self, user: &User, layout: &Layout<'_>) -> Value {
         let mut spec = json!({
             "ociVersion": "1.0.2",
             "root": {"path": layout.root, "readonly": self.grant.read_only},
-            "process": {
-                "terminal": self.terminal,
-                "user": {"uid": user.uid, "gid": user.gid, "additionalGids": groups},
-                "args": self.args,
-                "env": self.env,
-                "cwd": self.working_dir,
-                "capabilities": capabilities,
-                "noNewPrivileges": self.grant.no_new_privileges,
-                "oomScoreAdj": 0,
-            },
+            "process": self.process(user),
             "mounts": self.mounts(layout),
             "linux": {
                 "namespaces": [{"type": "mount"}, {"type": "pid"}, {"type": "cgroup"}],
@@ -135,18 +155,35 @@ impl Plan {
             mount("/sys", "sysfs", "sysfs", "nosuid,noexec,nodev,ro"),
             mount("/sys/fs/cgroup", "cgroup", "cgroup", "nosuid,noexec,nodev,ro"),
             mount("/dev/mqueue", "mqueue", "mqueue", "nosuid,noexec,nodev"),
-            mount("/dev/shm", "tmpfs", "shm", "nosuid,noexec,nodev,mode=1777,size=65536k"),
         ];
-        mounts.extend(
-            self.volumes
-                .iter()
-                .zip(layout.volumes)
-                .map(|(path, source)| mount(path, "bind", source, "bind,rprivate,rw")),
-        );
+        // In the order of their paths, so that none hides one below it. At one path, a tmpfs wins.
+        let mut own = BTreeMap::from([(
+            Tmpfs::SHM_PATH,
+            mount(Tmpfs::SHM_PATH, "tmpfs", "shm", &Tmpfs::shm(Tmpfs::DEFAULT_SHM_SIZE).to_string()),
+        )]);
+        for (path, source) in self.volumes.iter().zip(layout.volumes) {
+            own.insert(path, mount(path, "bind", source, "bind,rprivate,rw"));
+        }
+        for (path, tmpfs) in &self.grant.tmpfs {
+            own.insert(path, mount(path, "tmpfs", "tmpfs", &tmpfs.to_string()));
+        }
+        mounts.extend(own.into_values());
         let access = if self.grant.read_only { "bind,rprivate,ro" } else { "bind,rprivate" };
         mounts.extend(SANDBOX_FILES.map(|name| {
             mount(&format!("/etc/{name}"), "bind", &format!("{}/{name}", layout.sandbox_files), access)
         }));
         mounts
     }
+}
+
+/// Each name once, in its first place and with its last value.
+fn merged<'a>(variables: impl Iterator<Item = &'a str>) -> Vec<String> {
+    let mut env: Vec<String> = Vec::new();
+    for variable in variables {
+        match env.iter_mut().find(|earlier| name_of(earlier) == name_of(variable)) {
+            Some(earlier) => *earlier = variable.into(),
+            None => env.push(variable.into()),
+        }
+    }
+    env
 }

@@ -3,7 +3,12 @@
 
 use std::sync::LazyLock;
 
-use proptest::{collection::vec, option, prelude::*, test_runner::RngSeed};
+use proptest::{
+    collection::{btree_map, vec},
+    option,
+    prelude::*,
+    test_runner::RngSeed,
+};
 use serde_json::{Value, json};
 use tcx_layer::ImageConfig;
 use tcx_pki::{Code, Credential, Digest, Result, Role, Subject, Time, Validity, statements::Mode};
@@ -83,7 +88,7 @@ fn a_grants_id_is_fixed_by_its_terms() {
 
 #[test]
 fn terms_that_make_no_sense_are_refused() {
-    let changes: [fn(&mut Terms); 8] = [
+    let changes: [fn(&mut Terms); 12] = [
         |terms| terms.containers.clear(),
         |terms| terms.containers.push(terms.containers[0].clone()),
         |terms| terms.containers[0].env = vec!["A".into()],
@@ -95,6 +100,10 @@ fn terms_that_make_no_sense_are_refused() {
         },
         |terms| terms.containers[0].volumes = vec!["relative".into()],
         |terms| terms.containers[0].capabilities = ["CAP_FLY".into()].into(),
+        |terms| terms.containers[0].tmpfs = [("relative".into(), Tmpfs::default())].into(),
+        |terms| terms.containers[0].tmpfs = [("/proc".into(), Tmpfs::default())].into(),
+        |terms| terms.containers[0].tmpfs = [("/a/../dev".into(), Tmpfs::default())].into(),
+        |terms| terms.containers[0].ulimits = [("files".into(), Ulimit { soft: 1, hard: 1 })].into(),
     ];
     for change in changes {
         let mut changed = terms(ContainerGrant::new(IMAGE));
@@ -157,11 +166,12 @@ prop_compose! {
     fn requests()(
         args in vec("[ab]", 0..2), env in vec("(A|B|HOSTNAME|PATH|TERM)=(1|xterm|a b)", 0..3), user in option::weighted(0.2, "[01]:0"),
         groups in vec(1..3u32, 0..2), working_dir in option::weighted(0.2, "/[ab]"), volumes in vec("/[ab]", 0..2),
-        flags in [prop::bool::weighted(0.2); 5],
+        flags in [prop::bool::weighted(0.2); 5], tmpfs in btree_map("/[ab]", (1..3u64).prop_map(Tmpfs::shm), 0..2),
+        ulimits in btree_map("core|nofile", (1..3u64).prop_map(|soft| Ulimit { soft, hard: 2 }), 0..2),
     ) -> ContainerRequest {
         let [stdin, terminal, read_only, no_new_privileges, is_admin] = flags;
         let capabilities = if is_admin { capabilities::parse("ALL").unwrap() } else { capabilities::default_set() };
-        ContainerRequest { args, env, user, groups, working_dir, capabilities, stdin, terminal, read_only, no_new_privileges, volumes }
+        ContainerRequest { args, env, user, groups, working_dir, capabilities, stdin, terminal, read_only, no_new_privileges, volumes, tmpfs, ulimits }
     }
 }
 
@@ -178,6 +188,8 @@ fn granting(request: ContainerRequest) -> ContainerGrant {
         read_only,
         no_new_privileges,
         volumes,
+        tmpfs,
+        ulimits,
     } = request;
     env.truncate(1);
     ContainerGrant {
@@ -192,6 +204,8 @@ fn granting(request: ContainerRequest) -> ContainerGrant {
         read_only,
         no_new_privileges,
         volumes,
+        tmpfs,
+        ulimits,
         ..ContainerGrant::new(IMAGE)
     }
 }
@@ -222,7 +236,7 @@ proptest! {
     }
 
     #[test]
-    fn what_is_granted_may_be_asked_for_and_any_one_thing_more_may_not(mut request in requests(), field in 0..11usize) {
+    fn what_is_granted_may_be_asked_for_and_any_one_thing_more_may_not(mut request in requests(), field in 0..13usize) {
         request.env.truncate(1);
         let bound = bound(granting(request.clone()));
         prop_assert!(create(&bound, &request).is_ok());
@@ -238,6 +252,8 @@ proptest! {
             7 => { request.terminal = true; "terminal" }
             8 => { request.read_only = true; "read_only" }
             9 => { request.no_new_privileges = true; "no_new_privileges" }
+            10 => { request.tmpfs.insert("/a".into(), Tmpfs::shm(9)); "tmpfs" }
+            11 => { request.ulimits.insert("core".into(), Ulimit { soft: 9, hard: 9 }); "ulimits" }
             _ => { request.volumes.push("/c".into()); "volumes" }
         };
         if request != before {

@@ -16,16 +16,16 @@ use tcx_proto::{
     },
     host::{Labels, attach_disks_request::Layer},
 };
-use tokio::sync::watch;
 
 use super::Shared;
 use crate::{
     config::Config,
-    container::{Container, State},
+    container::Container,
     error::unimplemented,
     holder::Holder,
     hooks,
     image::{self, Sealed},
+    process::Process,
     spec::Plan,
     stdio::{self, Paths, Streams},
     vm::Vm,
@@ -89,16 +89,7 @@ pub async fn first_container(vm_id: &str, task: &CreateTaskRequest) -> Result<(C
     )?;
     install(&vm, &task.id, workload, plan.sizes.disk_mib).await?;
 
-    let container = Container {
-        id: task.id.clone(),
-        bundle: bundle.into(),
-        plan,
-        pid: holder.pid,
-        stdio: paths,
-        holds,
-        state: watch::Sender::new(State::Created),
-        abandoned: watch::Sender::new(None),
-    };
+    let container = Container::new(bundle.into(), plan, holder.pid, Process::new(&task.id, "", paths, holds));
     Ok((container, Shared { vm, holder }, streams))
 }
 

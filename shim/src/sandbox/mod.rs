@@ -9,30 +9,32 @@
 //! the turn up, so events are in order. Questions and signals change nothing, and take no turn.
 
 mod create;
+mod exec;
 mod supervise;
 
 use std::{
     collections::HashMap,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex, MutexGuard, PoisonError, atomic::Ordering::Relaxed},
     time::Duration,
 };
 
 use anyhow::{Result, ensure};
 use containerd_shim_protos::{
     api::CreateTaskRequest,
-    events::task::{TaskCreate, TaskDelete, TaskIO, TaskStart},
+    events::task::{TaskCreate, TaskDelete, TaskIO, TaskPaused, TaskResumed, TaskStart},
     protobuf::MessageField,
 };
-use tcx_proto::agent::{Kill, Resize, request::Call};
+use tcx_proto::agent::{Kill, Pause, Resize, request::Call};
 use tokio::sync::Notify;
 
 use crate::{
     config::Config,
-    container::{Abandoned, Container, Exit, State},
+    container::{Abandoned, Container},
     error::{not_found, out_of_order, unimplemented},
     events::Events,
     holder::Holder,
     image, network,
+    process::{Exit, State},
     vm::{self, Vm},
 };
 
@@ -101,7 +103,7 @@ impl Sandbox {
     pub async fn start(self: Arc<Self>, id: String) -> Result<u32> {
         let turn = self.turn.lock().await;
         let Member { container, shared } = self.member(&id)?;
-        match container.state() {
+        match container.first.state() {
             State::Created => {}
             State::Running => return Ok(container.pid),
             State::Stopped(_) => return Err(out_of_order(format!("container {id} has stopped"))),
@@ -113,22 +115,22 @@ impl Sandbox {
         if let Err(error) = started {
             container.abandon(Abandoned::NeverRan);
             drop(turn);
-            container.exited().await;
+            container.first.exited().await;
             return Err(error);
         }
-        container.state.send_replace(State::Running);
+        container.first.state.send_replace(State::Running);
         self.events.publish(TaskStart { container_id: id, pid: container.pid, ..Default::default() });
         Ok(container.pid)
     }
 
     pub async fn delete(self: Arc<Self>, id: String) -> Result<(u32, Exit)> {
         let Member { container, shared } = self.member(&id)?;
-        match container.state() {
+        match container.first.state() {
             State::Running => return Err(out_of_order(format!("container {id} is running; stop it first"))),
             State::Created => container.abandon(Abandoned::NeverRan),
             State::Stopped(_) => {}
         }
-        let exit = container.exited().await;
+        let exit = container.first.exited().await;
 
         let _turn = self.turn.lock().await;
         self.member(&id)?;
@@ -154,7 +156,7 @@ impl Sandbox {
     pub async fn kill(&self, id: &str, signal: u32, all: bool) -> Result<()> {
         let Member { container, shared } = self.member(id)?;
         let finished = || not_found("process already finished");
-        match container.state() {
+        match container.first.state() {
             State::Stopped(_) => return Err(finished()),
             State::Created if signal == 0 => return Ok(()),
             State::Created => {
@@ -165,12 +167,12 @@ impl Sandbox {
         }
         let sent = tokio::time::timeout(
             SIGNAL_TIMEOUT,
-            shared.vm.call(Call::Kill(Kill { id: Some(container.process()), signal, all })),
+            shared.vm.call(Call::Kill(Kill { id: Some(container.first.id.clone()), signal, all })),
         )
         .await;
         match sent {
             Ok(Ok(_)) => Ok(()),
-            _ if container.state() != State::Running => Err(finished()),
+            _ if container.first.state() != State::Running => Err(finished()),
             // Whatever has become of the guest, the host can end it.
             _ if signal == libc::SIGKILL as u32 => {
                 container.abandon(Abandoned::Killed(signal));
@@ -181,10 +183,29 @@ impl Sandbox {
         }
     }
 
-    pub async fn resize(&self, id: &str, rows: u32, columns: u32) -> Result<()> {
+    pub async fn resize(&self, id: &str, name: &str, rows: u32, columns: u32) -> Result<()> {
         let Member { container, shared } = self.member(id)?;
-        if container.stdio.terminal && !matches!(container.state(), State::Stopped(_)) {
-            shared.vm.call(Call::Resize(Resize { id: Some(container.process()), rows, columns })).await?;
+        let process = container.process(name)?;
+        // The agent has the first process from its creation, and another from its start.
+        let is_there =
+            process.state() == State::Running || (process.state() == State::Created && name.is_empty());
+        if process.stdio.terminal && is_there {
+            shared.vm.call(Call::Resize(Resize { id: Some(process.id.clone()), rows, columns })).await?;
+        }
+        Ok(())
+    }
+
+    pub async fn pause(self: Arc<Self>, id: String, paused: bool) -> Result<()> {
+        let _turn = self.turn.lock().await;
+        let Member { container, shared } = self.member(&id)?;
+        if container.first.state() != State::Running {
+            return Err(out_of_order(format!("container {id} is not running")));
+        }
+        shared.vm.call(Call::Pause(Pause { container: id.clone(), paused })).await?;
+        container.is_paused.store(paused, Relaxed);
+        match paused {
+            true => self.events.publish(TaskPaused { container_id: id, ..Default::default() }),
+            false => self.events.publish(TaskResumed { container_id: id, ..Default::default() }),
         }
         Ok(())
     }
@@ -217,11 +238,13 @@ impl Sandbox {
 async fn start(container: &Container, Shared { vm, holder }: &Shared) -> Result<()> {
     ensure!(holder.namespace().exists(), "the holder of the container's network namespace was killed");
     vm.call(Call::Configure(network::attach(vm, &holder.namespace(), &container.plan).await?)).await?;
-    vm.call(Call::Start(container.process())).await?;
-    if let Some((rows, columns)) = container.plan.console_size.filter(|_| container.stdio.terminal) {
+    vm.call(Call::Start(container.first.id.clone())).await?;
+    if let Some((rows, columns)) = container.plan.console_size.filter(|_| container.first.stdio.terminal) {
         // The process runs, and may even have ended.
         warn_if_failed(
-            vm.call(Call::Resize(Resize { id: Some(container.process()), rows, columns })).await.map(drop),
+            vm.call(Call::Resize(Resize { id: Some(container.first.id.clone()), rows, columns }))
+                .await
+                .map(drop),
         );
     }
     Ok(())

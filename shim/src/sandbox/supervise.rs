@@ -2,13 +2,15 @@
 
 use std::{sync::Arc, time::SystemTime};
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, ensure};
 use containerd_shim_protos::{events::task::TaskExit, protobuf::MessageField};
 
 use super::{Member, Sandbox};
 use crate::{
-    container::{Abandoned, Exit, KILLED, LOST, State},
+    container::Abandoned,
+    process::{Exit, KILLED, LOST, Process, State},
     stdio::Streams,
+    vm::Vm,
 };
 
 /// How a container ended, and what its user should be told.
@@ -29,7 +31,7 @@ pub async fn supervise(sandbox: Arc<Sandbox>, member: Member, streams: Streams) 
         }
         // Docker's last resort is to kill the pid that it was given.
         () = shared.holder.ended() => Err(Ending { status: KILLED, message: None }),
-        ending = run(&member, &streams) => ending.map_err(lost),
+        ending = run(&shared.vm, &container.first, &streams) => ending.map(|status| Ending { status, message: None }).map_err(lost),
     };
     if outcome.is_err() {
         sandbox.release_vm().await;
@@ -42,11 +44,11 @@ pub async fn supervise(sandbox: Arc<Sandbox>, member: Member, streams: Streams) 
 
     let _turn = sandbox.turn.lock().await;
     let exit = Exit { status, at: SystemTime::now() };
-    let before = container.state.send_replace(State::Stopped(exit));
+    let before = container.first.state.send_replace(State::Stopped(exit));
     if before == State::Running || *container.abandoned.borrow() != Some(Abandoned::NeverRan) {
         sandbox.events.publish(TaskExit {
-            container_id: container.id.clone(),
-            id: container.id.clone(),
+            container_id: container.first.id.container.clone(),
+            id: container.first.id.container.clone(),
             pid: container.pid,
             exit_status: status,
             exited_at: MessageField::some(exit.at.into()),
@@ -55,19 +57,20 @@ pub async fn supervise(sandbox: Arc<Sandbox>, member: Member, streams: Streams) 
     }
 }
 
-async fn run(Member { container, shared }: &Member, streams: &Streams) -> Result<Ending> {
-    let process = container.process();
+/// The process's status, once all of its output has been passed on.
+pub async fn run(vm: &Vm, process: &Process, streams: &Streams) -> Result<u32> {
     let exit = async {
-        container.started().await;
-        shared.vm.wait(&process).await
+        process.started().await;
+        vm.wait(&process.id).await
     };
     // A process whose output has nowhere to go would block for ever.
-    let (exit, ()) = tokio::try_join!(exit, streams.carry(&shared.vm, &process))?;
-    if streams.are_whole(&exit) {
-        Ok(Ending { status: exit.status, message: None })
-    } else {
-        Err(anyhow!("the container ended with status {}, and some of its output never arrived", exit.status))
-    }
+    let (exit, ()) = tokio::try_join!(exit, streams.carry(vm, &process.id))?;
+    ensure!(
+        streams.are_whole(&exit),
+        "the process ended with status {}, and some of its output never arrived",
+        exit.status
+    );
+    Ok(exit.status)
 }
 
 fn lost(error: anyhow::Error) -> Ending {

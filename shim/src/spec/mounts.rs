@@ -1,8 +1,12 @@
 //! The spec's mounts: those that every guest has, those that it can be given, and the rest.
 
-use std::path::{Path, PathBuf};
+use std::{
+    collections::BTreeMap,
+    path::{Path, PathBuf},
+};
 
 use anyhow::{Result, bail, ensure};
+use tcx_policy::Tmpfs;
 
 use super::oci::Mount;
 
@@ -19,6 +23,7 @@ pub struct Mounts {
     pub etc: EtcFiles,
     /// Paths that are private to the guest.
     pub volumes: Vec<String>,
+    pub tmpfs: BTreeMap<String, Tmpfs>,
 }
 
 impl Mounts {
@@ -33,14 +38,20 @@ impl Mounts {
                 | ("/sys/fs/cgroup", "cgroup" | "cgroup2")
                 | ("/dev/pts", "devpts")
                 | ("/dev/mqueue", "mqueue") => {}
-                ("/dev" | "/dev/shm", "tmpfs") if mount.is_64_mib() => {}
+                ("/dev", "tmpfs") if mount.has("size=65536k") => {}
                 _ if mount.is_containerds_run() => {}
                 ("/etc/resolv.conf", "bind") => mounts.etc.resolv_conf = Some(source.clone()),
                 ("/etc/hosts", "bind") => mounts.etc.hosts = Some(source.clone()),
                 ("/etc/hostname", "bind") => mounts.etc.hostname = Some(source.clone()),
-                ("/dev/shm", _) => bail!(
-                    "a /dev/shm that is shared or not of 64 MiB is not supported yet; leave out --shm-size and --ipc"
-                ),
+                (path, "tmpfs") => {
+                    let tmpfs: Tmpfs = mount.options.join(",").parse()?;
+                    if path != Tmpfs::SHM_PATH || tmpfs != Tmpfs::shm(Tmpfs::DEFAULT_SHM_SIZE) {
+                        mounts.tmpfs.insert(path.trim_end_matches('/').into(), tmpfs);
+                    }
+                }
+                (Tmpfs::SHM_PATH, _) => {
+                    bail!("a VM cannot share /dev/shm; leave out --ipc, or use --shm-size")
+                }
                 ("/sbin/docker-init", "bind") => {
                     bail!("--init is not supported yet; put an init in the image")
                 }
@@ -80,10 +91,6 @@ impl Mount {
 
     fn has(&self, option: &str) -> bool {
         self.options.iter().any(|present| present == option)
-    }
-
-    fn is_64_mib(&self) -> bool {
-        self.has("size=65536k") || self.has("size=67108864")
     }
 }
 

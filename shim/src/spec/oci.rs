@@ -39,9 +39,18 @@ pub struct Process {
     pub capabilities: Capabilities,
     pub no_new_privileges: bool,
     pub apparmor_profile: String,
-    pub rlimits: Vec<Value>,
+    pub rlimits: Vec<Rlimit>,
     #[serde(flatten)]
     pub rest: Rest,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Rlimit {
+    #[serde(rename = "type")]
+    pub kind: String,
+    pub soft: u64,
+    pub hard: u64,
 }
 
 #[derive(Deserialize)]

@@ -1,9 +1,9 @@
 //! What a spec can ask for and tcx cannot honour. Each is refused, with its reason.
 
 use anyhow::{Result, bail, ensure};
-use serde_json::{Value, json};
+use serde_json::Value;
 
-use super::oci::{DeviceRule, Linux, Mount, Rest, Spec};
+use super::oci::{DeviceRule, Linux, Rest, Spec};
 
 /// Docker sets these in every container, and so does the guest.
 const DEFAULT_SYSCTLS: [(&str, &str); 2] =
@@ -86,12 +86,6 @@ fn namespaces(linux: &Linux) -> Result<()> {
 
 fn process(spec: &Spec) -> Result<()> {
     let process = &spec.process;
-    let is_containerds_default = spec.mounts.iter().any(Mount::is_containerds_run)
-        && process.rlimits == [json!({ "type": "RLIMIT_NOFILE", "hard": 1024, "soft": 1024 })];
-    ensure!(
-        process.rlimits.is_empty() || is_containerds_default,
-        "--ulimit is not supported yet; leave it out, and any default-ulimits of the daemon"
-    );
     ensure!(
         matches!(process.apparmor_profile.as_str(), "" | "docker-default" | "unconfined"),
         "the guest has no AppArmor; leave out --security-opt apparmor={}",

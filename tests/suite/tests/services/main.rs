@@ -7,6 +7,7 @@ mod attest;
 mod binds;
 mod dependencies;
 mod enrolment;
+mod exec;
 mod grants;
 mod owner;
 mod root_vms;

@@ -21,6 +21,16 @@ impl Recorder {
         std::mem::take(&mut self.0.lock().unwrap())
     }
 
+    fn printing_environment(&self, plan: &Plan) -> (Box<dyn Process>, Pipes) {
+        // It has a stdin whatever the plan says, so that only the policy keeps the host from it.
+        let pipes = Pipes {
+            stdin: Some(Box::new(tokio::io::sink())),
+            stdout: Box::new(Cursor::new(plan.env.join("\n"))),
+            stderr: Box::new(tokio::io::empty()),
+        };
+        (Box::new(self.clone()), pipes)
+    }
+
     fn note(&self, effect: impl Into<String>) -> Result<()> {
         self.0.lock().unwrap().push(effect.into());
         Ok(())
@@ -41,20 +51,13 @@ impl Machine for Recorder {
         self.note("configure")
     }
 
-    /// The container prints its environment.
     async fn create(&self, image: Image<'_>, plan: &Plan, _: bool) -> Result<(Box<dyn Process>, Pipes)> {
         self.note(format!(
             "create {} with {} keys",
             plan.args.join(" "),
             image.keys.iter().flatten().count()
         ))?;
-        // It has a stdin whatever the plan says, so that only the policy keeps the host from it.
-        let pipes = Pipes {
-            stdin: Some(Box::new(tokio::io::sink())),
-            stdout: Box::new(Cursor::new(plan.env.join("\n"))),
-            stderr: Box::new(tokio::io::empty()),
-        };
-        Ok((Box::new(self.clone()), pipes))
+        Ok(self.printing_environment(plan))
     }
 }
 
@@ -74,6 +77,15 @@ impl Process for Recorder {
 
     fn resize(&self, _: u16, _: u16) -> Result<()> {
         self.note("resize")
+    }
+
+    async fn exec(&self, plan: &Plan) -> Result<(Box<dyn Process>, Pipes)> {
+        self.note(format!("exec {} as {:?} in {}", plan.args.join(" "), plan.user, plan.working_dir))?;
+        Ok(self.printing_environment(plan))
+    }
+
+    async fn freeze(&self, frozen: bool) -> Result<()> {
+        self.note(format!("freeze {frozen}"))
     }
 
     async fn delete(&self) -> Result<()> {

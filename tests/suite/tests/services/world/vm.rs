@@ -96,9 +96,13 @@ impl Caller {
         self.call(Call::Start(process())).await.map(drop)
     }
 
-    /// Opens a stream, and gives all that the agent sends on it.
     pub async fn read(&mut self, stdio: Stdio) -> Result<String> {
-        let opening = [Kind::Open(Open { id: Some(process()), stdio: stdio.into() }), Kind::Resume(0)];
+        self.read_from(process(), stdio).await
+    }
+
+    /// Opens a stream, and gives all that the agent sends on it.
+    pub async fn read_from(&mut self, id: ProcessId, stdio: Stdio) -> Result<String> {
+        let opening = [Kind::Open(Open { id: Some(id), stdio: stdio.into() }), Kind::Resume(0)];
         let frames = stream::iter(opening.map(|kind| Frame { kind: Some(kind) })).chain(stream::pending());
         let mut incoming = ask("", self.0.stream(frames)).await?;
         let mut text = Vec::new();
