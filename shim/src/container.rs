@@ -4,6 +4,7 @@ use std::{
     collections::HashMap,
     path::PathBuf,
     sync::{Arc, Mutex, MutexGuard, PoisonError, atomic::AtomicBool},
+    time::Duration,
 };
 
 use anyhow::Result;
@@ -16,6 +17,9 @@ use crate::{
     stdio::Streams,
 };
 
+/// How long a reader has for the last output of a process that ended with its container.
+const EXEC_GRACE: Duration = Duration::from_secs(5);
+
 pub struct Container {
     pub bundle: PathBuf,
     pub plan: Plan,
@@ -25,6 +29,8 @@ pub struct Container {
     pub is_paused: AtomicBool,
     /// Set to end the container without its agent's help.
     pub abandoned: watch::Sender<Option<Abandoned>>,
+    /// Each process from `exec` holds a receiver until its exit is published. True tells it to stop waiting.
+    pub is_over: watch::Sender<bool>,
     execs: Mutex<HashMap<String, Exec>>,
 }
 
@@ -51,6 +57,7 @@ impl Container {
             first: Arc::new(first),
             is_paused: false.into(),
             abandoned: watch::Sender::new(None),
+            is_over: watch::Sender::new(false),
             execs: Mutex::default(),
         }
     }
@@ -67,6 +74,14 @@ impl Container {
 
     pub fn execs(&self) -> MutexGuard<'_, HashMap<String, Exec>> {
         self.execs.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Docker forgets a container's processes when it exits, and a `docker exec` whose own exit came
+    /// later would never return.
+    pub async fn end_execs(&self) {
+        let _ = tokio::time::timeout(EXEC_GRACE, self.is_over.closed()).await;
+        self.is_over.send_replace(true);
+        self.is_over.closed().await;
     }
 
     pub fn abandon(&self, why: Abandoned) {

@@ -42,10 +42,14 @@ test_exec_is_as_under_runc() {
     assert_contains "$(! docker exec tcx absent 2>&1)" "executable file not found"
     assert_contains "$(! docker exec --privileged tcx true 2>&1)" "leave out --privileged"
 
-    docker exec tcx sh -c 'touch started; sleep 600' &
-    eventually docker exec tcx test -e started
+    local number clients=()
+    for number in {1..8}; do
+        timeout 120 docker exec tcx sh -c "touch started$number; sleep 600" &
+        clients+=($!)
+        eventually docker exec tcx test -e "started$number"
+    done
     docker kill tcx
-    exits 137 wait $!
+    for number in "${clients[@]}"; do exits 137 wait "$number"; done
 }
 
 test_pause_stops_the_container_until_it_is_resumed() {

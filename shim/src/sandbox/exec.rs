@@ -12,12 +12,13 @@ use containerd_shim_protos::{
     protobuf::MessageField,
 };
 use tcx_proto::agent::{self, Kill, request::Call};
+use tokio::sync::watch;
 
 use super::{Member, Sandbox, supervise, warn_if_failed};
 use crate::{
     container::Exec,
     error::{not_found, out_of_order},
-    process::{Exit, LOST, Process, State},
+    process::{Exit, KILLED, LOST, Process, State},
     spec::ExecPlan,
     stdio::{self, Paths, Streams},
 };
@@ -48,6 +49,7 @@ impl Sandbox {
         let member = self.member(&id)?;
         let Member { container, shared } = &member;
         let process = container.process(&name)?;
+        let mut is_over = container.is_over.subscribe();
         if container.first.state() != State::Running || container.is_paused.load(Relaxed) {
             return Err(out_of_order(format!("container {id} is not running")));
         }
@@ -56,17 +58,27 @@ impl Sandbox {
             pending.ok_or_else(|| out_of_order(format!("process {name} has been started")))?;
 
         let exec = agent::Exec { id: Some(process.id.clone()), request: serde_json::to_vec(&plan.request)? };
-        if let Err(error) = shared.vm.call(Call::Exec(exec)).await {
+        let started = tokio::select! {
+        biased;
+        _ = is_over.wait_for(|over| *over) => Err(out_of_order(format!("container {id} is not running"))),
+        started = shared.vm.call(Call::Exec(exec)) => started,
+        };
+        if let Err(error) = started {
             stop(&process, LOST);
             return Err(error);
         }
         process.state.send_replace(State::Running);
+        let pid = container.pid;
+        self.events.publish(TaskExecStarted {
+            container_id: id.clone(),
+            exec_id: name.clone(),
+            pid,
+            ..Default::default()
+        });
+        tokio::spawn(self.clone().follow(member, process, streams, is_over));
         if let Some((rows, columns)) = plan.console_size {
             warn_if_failed(self.resize(&id, &name, rows, columns).await);
         }
-        let pid = container.pid;
-        self.events.publish(TaskExecStarted { container_id: id, exec_id: name, pid, ..Default::default() });
-        tokio::spawn(self.follow(member, process, streams));
         Ok(pid)
     }
 
@@ -106,8 +118,13 @@ impl Sandbox {
         Member { container, shared }: Member,
         process: Arc<Process>,
         streams: Streams,
+        mut is_over: watch::Receiver<bool>,
     ) {
-        let status = supervise::run(&shared.vm, &process, &streams).await.unwrap_or_else(|error| {
+        let outcome = tokio::select! {
+            outcome = supervise::run(&shared.vm, &process, &streams) => outcome,
+            _ = is_over.wait_for(|over| *over) => Ok(KILLED),
+        };
+        let status = outcome.unwrap_or_else(|error| {
             tracing::warn!("process {}: {error:#}", process.id.process);
             LOST
         });
@@ -121,6 +138,7 @@ impl Sandbox {
             exited_at: MessageField::some(exit.at.into()),
             ..Default::default()
         });
+        drop(is_over);
         // This fails only if the VM has gone, and the process with it.
         let _ = shared.vm.call(Call::Delete(process.id.clone())).await;
     }

@@ -42,6 +42,8 @@ pub async fn supervise(sandbox: Arc<Sandbox>, member: Member, streams: Streams) 
         None => drop(streams),
     }
 
+    container.end_execs().await;
+
     let _turn = sandbox.turn.lock().await;
     let exit = Exit { status, at: SystemTime::now() };
     let before = container.first.state.send_replace(State::Stopped(exit));
