@@ -13,7 +13,7 @@ use tcx_proto::{
     },
     reply,
 };
-use tcx_transport::{Io, Session, serve, tls};
+use tcx_transport::{Session, serve, serve_narrowly, tls};
 use tokio::{net::TcpListener, sync::Semaphore};
 use tonic::Request;
 
@@ -52,14 +52,11 @@ impl Service {
                     return;
                 };
                 if session.peer.is_none() {
-                    let _ = tokio::time::timeout(
-                        STRANGER_TIMEOUT,
-                        service.answer(io, session, MAX_STRANGERS_REQUEST),
-                    )
-                    .await;
+                    let serving = serve_narrowly(io, service.server(MAX_STRANGERS_REQUEST), Some(session));
+                    let _ = tokio::time::timeout(STRANGER_TIMEOUT, serving).await;
                 } else if let Ok(_member) = members.try_acquire() {
                     drop(stranger);
-                    service.answer(io, session, MAX_REQUEST).await;
+                    serve(io, service.server(MAX_REQUEST), Some(session)).await;
                 }
             });
         }
@@ -71,8 +68,8 @@ impl Service {
         peer.valid_at(self.now()).map(|()| peer)
     }
 
-    async fn answer(self, io: impl Io, session: Session, max_request: usize) {
-        serve(io, DeployServer::new(Api(self)).max_decoding_message_size(max_request), Some(session)).await;
+    fn server(self, max_request: usize) -> DeployServer<Api> {
+        DeployServer::new(Api(self)).max_decoding_message_size(max_request)
     }
 }
 

@@ -10,6 +10,7 @@ use std::{
 
 use tcx_evidence::MAX_VCPUS;
 use tcx_pki::{Result, refusal, require};
+use tokio::{sync::Semaphore, task::JoinSet};
 
 use crate::{
     error::During,
@@ -21,11 +22,20 @@ use crate::{
 /// How long the reason for a VM's end is kept, if nobody releases the VM.
 const REMEMBER: Duration = Duration::from_secs(600);
 const MAX_ID: usize = 160;
+/// A boot keeps a core busy. Any number at once would all be slow, and time out together.
+const BOOTS_PER_CORE: usize = 2;
 
 pub struct Fleet {
     host: Arc<Host>,
     dir: PathBuf,
-    vms: Mutex<BTreeMap<String, Arc<Vm>>>,
+    vms: Mutex<BTreeMap<String, Entry>>,
+    boots: Semaphore,
+}
+
+struct Entry {
+    vm: Arc<Vm>,
+    /// Removes the entry some time after the VM's end, and goes with it.
+    _expiry: JoinSet<()>,
 }
 
 impl Fleet {
@@ -33,7 +43,9 @@ impl Fleet {
     pub async fn open(host: Arc<Host>) -> Result<Arc<Self>> {
         let dir = host.config.state_dir.join("vms");
         private_directory(&dir)?;
-        let fleet = Arc::new(Self { host, dir, vms: Mutex::default() });
+        let boots =
+            Semaphore::new(BOOTS_PER_CORE * std::thread::available_parallelism().map_or(1, usize::from));
+        let fleet = Arc::new(Self { host, dir, vms: Mutex::default(), boots });
         for entry in fs::read_dir(&fleet.dir).during("list its VMs")? {
             if let Some(vm) = Vm::adopt(fleet.host.clone(), entry.during("list its VMs")?.path()).await {
                 tracing::info!("VM {} was adopted", vm.record().id);
@@ -59,6 +71,7 @@ impl Fleet {
 
         check_id(id)?;
         check_size(size)?;
+        let _turn = self.boots.acquire().await.during("wait for its turn to boot a VM")?;
         let vm = self.find_or_launch(id, size, lessee)?;
         let mut guard = StopUnlessKept(Some(vm.clone()));
         let booted = vm.when(|phase| match phase {
@@ -81,7 +94,7 @@ impl Fleet {
 
     /// A VM that is running, or has lately ended.
     pub fn get(&self, id: &str) -> Result<Arc<Vm>> {
-        self.lock().get(id).cloned().ok_or_else(|| no_such_vm(id))
+        self.lock().get(id).map(|entry| entry.vm.clone()).ok_or_else(|| no_such_vm(id))
     }
 
     pub fn running(&self, id: &str) -> Result<Arc<Vm>> {
@@ -96,7 +109,12 @@ impl Fleet {
     }
 
     pub fn list(&self) -> Vec<Record> {
-        self.lock().values().filter(|vm| vm.phase() == Phase::Ready).map(|vm| vm.record()).collect()
+        self.lock()
+            .values()
+            .map(|entry| &entry.vm)
+            .filter(|vm| vm.phase() == Phase::Ready)
+            .map(|vm| vm.record())
+            .collect()
     }
 
     /// Returns when nothing of the VM is left.
@@ -108,7 +126,9 @@ impl Fleet {
 
     fn find_or_launch(self: &Arc<Self>, id: &str, size: Size, lessee: Option<Identity>) -> Result<Arc<Vm>> {
         let mut vms = self.lock();
-        if let Some(vm) = vms.get(id).filter(|vm| !matches!(vm.phase(), Phase::Ended(_))) {
+        if let Some(vm) =
+            vms.get(id).map(|entry| &entry.vm).filter(|vm| !matches!(vm.phase(), Phase::Ended(_)))
+        {
             let record = vm.record();
             require!(
                 record.size == size && record.lessee == lessee,
@@ -126,23 +146,23 @@ impl Fleet {
         Ok(vm)
     }
 
-    fn enter(self: &Arc<Self>, vms: &mut BTreeMap<String, Arc<Vm>>, vm: Arc<Vm>) {
-        vms.insert(vm.record().id, vm.clone());
-        let fleet = self.clone();
-        tokio::spawn(async move {
-            vm.ended().await;
+    fn enter(self: &Arc<Self>, vms: &mut BTreeMap<String, Entry>, vm: Arc<Vm>) {
+        let (fleet, watched, mut expiry) = (self.clone(), vm.clone(), JoinSet::new());
+        expiry.spawn(async move {
+            watched.ended().await;
             tokio::time::sleep(REMEMBER).await;
-            fleet.end(&vm).await;
+            fleet.end(&watched).await;
         });
+        vms.insert(vm.record().id, Entry { vm, _expiry: expiry });
     }
 
     async fn end(&self, vm: &Arc<Vm>) {
         vm.stop();
         vm.ended().await;
-        self.lock().retain(|_, other| !Arc::ptr_eq(other, vm));
+        self.lock().retain(|_, other| !Arc::ptr_eq(&other.vm, vm));
     }
 
-    fn lock(&self) -> MutexGuard<'_, BTreeMap<String, Arc<Vm>>> {
+    fn lock(&self) -> MutexGuard<'_, BTreeMap<String, Entry>> {
         self.vms.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

@@ -1,6 +1,6 @@
 //! What a guest can ask of its host: the `GuestHost` service, and the relay upstream.
 //!
-//! A guest may be hostile. Its connections are counted, its messages are small, and its calls and
+//! A guest may be hostile. Its connections and calls are counted, its messages are small, and its calls and
 //! connections are paced, so that it can keep only itself waiting.
 
 use std::{sync::Arc, time::Duration};
@@ -18,8 +18,13 @@ use tcx_proto::{
     ports::{self, HostPort},
     reply,
 };
-use tcx_transport::deadline;
-use tokio::{sync::Mutex, task::JoinSet, time::Instant};
+use tcx_transport::{deadline, serve_narrowly};
+use tokio::{
+    io::{copy, split},
+    sync::Mutex,
+    task::JoinSet,
+    time::Instant,
+};
 use tonic::Request;
 
 use crate::{
@@ -38,23 +43,26 @@ struct Limits {
 }
 
 const CONTAINER_VM: Limits = Limits { connections: 8, interval: Duration::from_millis(20) };
+/// Each of these costs the Root VM memory, of which it has little for all the host's VMs.
+const CONTAINER_VM_UPSTREAM: Limits = Limits { connections: 3, ..CONTAINER_VM };
 /// It works for every container VM at once.
 const ROOT_VM: Limits = Limits { connections: 256, interval: Duration::from_millis(1) };
 
 /// Listens for the VM's guest, until `tasks` is shut down.
 pub fn serve(host: &Arc<Host>, vm: &Arc<Vm>, tasks: &mut JoinSet<()>) -> Result<()> {
     let (vsock, guest) = (vm.vsock(), vm.record().guest);
-    let limits = if guest == Guest::RootVm { ROOT_VM } else { CONTAINER_VM };
+    let (limits, upstream) =
+        if guest == Guest::RootVm { (ROOT_VM, ROOT_VM) } else { (CONTAINER_VM, CONTAINER_VM_UPSTREAM) };
     let listen = |port| Listener::new(vsock.bind(port)?, vsock.kernel_cid());
 
     let service = Service { host: host.clone(), vm: vm.clone(), pace: Pace::new(limits.interval) };
     let server = GuestHostServer::new(service).max_decoding_message_size(MAX_MESSAGE);
     tasks.spawn(accept(listen(HostPort::Service)?, limits, move |io| {
-        tcx_transport::serve(io, server.clone(), None)
+        serve_narrowly(io, server.clone(), None)
     }));
 
     let host = host.clone();
-    tasks.spawn(accept(listen(HostPort::Upstream)?, limits, move |io| relay(host.clone(), guest, io)));
+    tasks.spawn(accept(listen(HostPort::Upstream)?, upstream, move |io| relay(host.clone(), guest, io)));
     Ok(())
 }
 
@@ -74,7 +82,7 @@ async fn accept<F: Future<Output = ()> + Send + 'static>(
     }
 }
 
-async fn relay(host: Arc<Host>, guest: Guest, mut io: Connection) {
+async fn relay(host: Arc<Host>, guest: Guest, io: Connection) {
     let upstream = async {
         match guest {
             Guest::Agent => host.root_vm.vsock().await?.connect(ports::ROOT_VM).await,
@@ -82,10 +90,16 @@ async fn relay(host: Arc<Host>, guest: Guest, mut io: Connection) {
         }
     };
     // The guest sees any failure as a closed connection, and reports it.
-    if let Ok(mut upstream) = deadline(host.config.boot_timeout, "the next link of the chain", upstream).await
-    {
-        let _ = tokio::io::copy_bidirectional(&mut io, &mut upstream).await;
+    if let Ok(upstream) = deadline(host.config.boot_timeout, "the next link of the chain", upstream).await {
+        join(io, upstream).await;
     }
+}
+
+/// Copies both ways until either side ends. Nothing relayed uses a half-close, and a side that hangs
+/// would never answer one.
+async fn join(one: Connection, other: Connection) {
+    let ((mut from_one, mut to_one), (mut from_other, mut to_other)) = (split(one), split(other));
+    tokio::select! { _ = copy(&mut from_one, &mut to_other) => {}, _ = copy(&mut from_other, &mut to_one) => {} }
 }
 
 struct Service {
@@ -203,5 +217,14 @@ mod tests {
         }
         assert_eq!(served, [true, true, false]);
         assert!(started.elapsed() >= limits.interval * 2);
+    }
+
+    #[tokio::test]
+    async fn a_relay_ends_with_its_guest_although_the_other_side_hangs() {
+        let ((mut guest, near), (far, mut hung)) = (tokio::io::duplex(64), tokio::io::duplex(64));
+        guest.write_u8(7).await.unwrap();
+        drop(guest);
+        tokio::time::timeout(tcx_transport::CALL_TIMEOUT, join(Box::new(near), Box::new(far))).await.unwrap();
+        assert_eq!(hung.read_u8().await.unwrap(), 7);
     }
 }

@@ -19,6 +19,7 @@ mod tap;
 mod user;
 mod vm;
 mod vsock;
+mod watchdog;
 
 use std::{path::PathBuf, process::ExitCode};
 

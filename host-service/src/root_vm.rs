@@ -9,6 +9,7 @@ use crate::{
     host::Host,
     vm::{Guest, Phase, Record, Size, Vm},
     vsock::Vsock,
+    watchdog,
 };
 
 const SIZE: Size = Size { memory_mib: 192, vcpus: 1 };
@@ -80,6 +81,7 @@ pub async fn keep_alive(host: &Arc<Host>, shutdown: impl Future<Output = ()>) {
             Vm::launch(host.clone(), dir.clone(), Record::new(host, "root-vm", Guest::RootVm, SIZE, None));
         tokio::select! {
             () = follow(&host.root_vm, &vm) => {}
+            never = watchdog::guard(&vm, &host.config.run_dir) => match never {},
             () = &mut shutdown => {
                 vm.stop();
                 vm.ended().await;

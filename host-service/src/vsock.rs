@@ -1,6 +1,8 @@
 //! Connections to and from one guest: through the kernel's vhost-vsock where the machine has
 //! it, and otherwise through a vhost-user back end on Unix sockets.
 
+mod drained;
+
 use std::{
     fs::File,
     io,
@@ -9,6 +11,7 @@ use std::{
         unix::fs::lchown,
     },
     path::{Path, PathBuf},
+    sync::Arc,
     time::Duration,
 };
 
@@ -18,9 +21,11 @@ use tcx_transport::{CALL_TIMEOUT, Io, deadline};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::{UnixListener, UnixStream},
+    sync::Semaphore,
 };
 use tokio_vsock::{VMADDR_CID_ANY, VsockAddr, VsockListener, VsockStream};
 
+use self::drained::Drained;
 use crate::{error::During, host::private_directory, process::Launcher, socket, user::User};
 
 const DEVICE: &str = "/dev/vhost-vsock";
@@ -34,6 +39,9 @@ const CID_LIMIT: u32 = 1 << 24;
 const QEMU_SOCKET: &str = "vhost";
 const GUEST_SOCKET: &str = "guest";
 
+/// How many connections a guest may leave unanswered. More wait for those.
+const MAX_UNANSWERED: usize = 32;
+
 pub type Connection = Box<dyn Io>;
 
 #[derive(Clone, Debug)]
@@ -45,7 +53,18 @@ pub enum Vsock {
     Backend {
         dir: PathBuf,
         user: User,
+        unanswered: Unanswered,
     },
+}
+
+/// The places for one guest's connections that it has yet to answer.
+#[derive(Clone, Debug)]
+pub struct Unanswered(Arc<Semaphore>);
+
+impl Default for Unanswered {
+    fn default() -> Self {
+        Self(Arc::new(Semaphore::new(MAX_UNANSWERED)))
+    }
 }
 
 pub enum Listener {
@@ -113,10 +132,24 @@ impl Vsock {
     pub async fn connect(&self, port: u32) -> Result<Connection> {
         let connect = async {
             io::Result::Ok(match self {
-                Self::Kernel { cid } => {
-                    Box::new(VsockStream::connect(VsockAddr::new(*cid, port)).await?) as Connection
+                Self::Kernel { cid } => loop {
+                    match VsockStream::connect(VsockAddr::new(*cid, port)).await {
+                        // The kernel waits two seconds, which a guest on a busy host can miss.
+                        Err(e) if e.kind() == io::ErrorKind::TimedOut => {}
+                        result => break Box::new(result?) as Connection,
+                    }
+                },
+                Self::Backend { dir, user, unanswered } => {
+                    let place = unanswered.0.clone().acquire_owned().await.map_err(io::Error::other)?;
+                    let (dir, user) = (dir.clone(), *user);
+                    // This goes on if the caller gives up: `vhost-device-vsock` 0.3 panics when a guest
+                    // accepts a connection that the host has closed.
+                    let handshake = tokio::spawn(async move {
+                        let _place = place;
+                        connect_through(&dir, user, port).await
+                    });
+                    Box::new(handshake.await??)
                 }
-                Self::Backend { dir, user } => Box::new(connect_through(dir, *user, port).await?),
             })
         };
         deadline(CALL_TIMEOUT, "the guest", async {
@@ -131,7 +164,7 @@ impl Vsock {
             Self::Kernel { cid } => {
                 VsockListener::bind(VsockAddr::new(VMADDR_CID_ANY, port.number(*cid))).map(OwnedFd::from)
             }
-            Self::Backend { dir, user } => {
+            Self::Backend { dir, user, .. } => {
                 let path = dir.join(format!("{GUEST_SOCKET}_{}", port.number(FIRST_CID)));
                 let listener = socket::bind(&path)?;
                 lchown(path, Some(user.uid), Some(user.gid)).map(|()| listener.into())
@@ -165,7 +198,7 @@ impl Listener {
                     result => result.map(|(stream, _)| Box::new(stream) as Connection),
                 },
                 Self::Backend(listener) => {
-                    listener.accept().await.map(|(stream, _)| Box::new(stream) as Connection)
+                    listener.accept().await.map(|(stream, _)| Box::new(Drained(stream)) as Connection)
                 }
             };
             match accepted {
@@ -176,7 +209,7 @@ impl Listener {
     }
 }
 
-async fn connect_through(dir: &Path, user: User, port: u32) -> io::Result<UnixStream> {
+async fn connect_through(dir: &Path, user: User, port: u32) -> io::Result<Drained> {
     const LONGEST_ANSWER: usize = "OK 4294967295\n".len();
     let mut stream = socket::connect(&dir.join(GUEST_SOCKET)).await?;
     // The back end could have put a link to a more privileged socket there.
@@ -190,7 +223,7 @@ async fn connect_through(dir: &Path, user: User, port: u32) -> io::Result<UnixSt
         answer.push(stream.read_u8().await?);
     }
     if answer.starts_with(b"OK ") && answer.ends_with(b"\n") {
-        Ok(stream)
+        Ok(Drained(stream))
     } else {
         Err(io::ErrorKind::ConnectionRefused.into())
     }
@@ -210,7 +243,13 @@ mod tests {
                 stream.write_all(answer).await.unwrap();
             }
         });
-        Vsock::Backend { dir: dir.path().into(), user: User { uid, gid: 0 } }.connect(7).await
+        Vsock::Backend {
+            dir: dir.path().into(),
+            user: User { uid, gid: 0 },
+            unanswered: Unanswered::default(),
+        }
+        .connect(7)
+        .await
     }
 
     #[tokio::test]

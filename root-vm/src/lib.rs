@@ -3,6 +3,7 @@
 //! lose, and it reads no image key.
 #![forbid(unsafe_code)]
 
+mod health;
 mod service;
 
 use std::sync::{Arc, Mutex, PoisonError};
@@ -17,7 +18,7 @@ use tcx_proto::{
     ports,
     root_vm::root_vm_server::RootVmServer,
 };
-use tcx_transport::{Io, Session, ask, greet, serve};
+use tcx_transport::{CALL_TIMEOUT, Io, Session, ask, greet, serve_narrowly};
 use tonic::transport::Channel;
 
 const DEPLOY: &str = "the Deploy Service";
@@ -27,6 +28,7 @@ pub async fn main(guest: Guest) -> Stop {
     let root = RootVm::new(guest);
     let server = root.clone();
     or_stop(vsock::listen(ports::ROOT_VM, move |io| server.clone().serve(io)), Stop::Setup);
+    or_stop(vsock::listen(tcx_transport::health::PORT, health::answer), Stop::Setup);
     loop {
         let outcome = root.attest().await;
         root.guest.report(&outcome).await;
@@ -70,11 +72,11 @@ impl RootVm {
         self.guest.adopt(chain.certificates, Role::RootVm)
     }
 
-    /// Serves one container VM's connection.
+    /// Serves one container VM's connection, which is for one request. An owner may have taken that VM over.
     pub async fn serve(self, io: impl Io) {
         if let Ok((io, session)) = self.guest.accept(io).await {
-            serve(io, RootVmServer::new(self.clone()).max_decoding_message_size(MAX_REQUEST), Some(session))
-                .await;
+            let server = RootVmServer::new(self).max_decoding_message_size(MAX_REQUEST);
+            let _ = tokio::time::timeout(3 * CALL_TIMEOUT, serve_narrowly(io, server, Some(session))).await;
         }
     }
 

@@ -1,6 +1,6 @@
 //! The guest's side of vsock.
 
-use std::sync::Arc;
+use std::{io::ErrorKind, sync::Arc};
 
 use async_trait::async_trait;
 use tcx_pki::{Result, refusal};
@@ -31,8 +31,15 @@ impl Vsock {
 impl Host for Vsock {
     async fn dial(&self, port: HostPort) -> Result<Box<dyn Io>> {
         let connect = async {
-            let io = VsockStream::connect(VsockAddr::new(VMADDR_CID_HOST, port.number(self.cid))).await;
-            io.map_err(|e| refusal!(Unavailable, "the host does not answer on vsock: {e}"))
+            loop {
+                match VsockStream::connect(VsockAddr::new(VMADDR_CID_HOST, port.number(self.cid))).await {
+                    // The kernel waits two seconds, which a host that is busy or restarting can miss.
+                    Err(e) if e.kind() == ErrorKind::TimedOut => {}
+                    io => {
+                        break io.map_err(|e| refusal!(Unavailable, "the host does not answer on vsock: {e}"));
+                    }
+                }
+            }
         };
         Ok(Box::new(deadline(CALL_TIMEOUT, "the host's vsock", connect).await?))
     }

@@ -23,6 +23,9 @@ pub const CALL_TIMEOUT: Duration = Duration::from_secs(60);
 const WINDOW: u32 = 1 << 20;
 const MAX_FRAME: u32 = 1 << 17;
 const MAX_CALLS: u32 = 64;
+const NARROW_WINDOW: u32 = 1 << 16;
+/// The peer makes one call at a time, and the last may not have been cleared away yet.
+const NARROW_CALLS: u32 = 2;
 const KEEP_ALIVE: Duration = Duration::from_secs(120);
 
 /// A client on `io`. It does not reconnect: a session, and what was proven in it, is not renewed
@@ -53,12 +56,32 @@ pub async fn greet(who: &str, hello: impl Future<Output = Reply<Version>>) -> Re
     ask(who, hello).await?.agree().map(drop)
 }
 
-/// Serves `io` until it closes. Each request carries `session`, for [`Session::of`].
-pub async fn serve<S>(io: impl Io, service: S, session: Option<Session>)
-where
-    S: Service<Request<Body>, Response = Response<Body>, Error = Infallible> + Clone + Send + 'static,
-    S::Future: Send,
+/// A gRPC service, as tonic generates one.
+pub trait Server:
+    Service<Request<Body>, Response = Response<Body>, Error = Infallible, Future: Send> + Clone + Send + 'static
 {
+}
+
+impl<S> Server for S where
+    S: Service<Request<Body>, Response = Response<Body>, Error = Infallible, Future: Send>
+        + Clone
+        + Send
+        + 'static
+{
+}
+
+/// Serves `io` until it closes. Each request carries `session`, for [`Session::of`].
+pub async fn serve(io: impl Io, service: impl Server, session: Option<Session>) {
+    serve_within(io, service, session, MAX_CALLS, WINDOW).await;
+}
+
+/// [`serve`], for a peer that may be hostile and has no need of calls side by side. Each call can make
+/// the server hold a whole message, so further calls wait at the peer.
+pub async fn serve_narrowly(io: impl Io, service: impl Server, session: Option<Session>) {
+    serve_within(io, service, session, NARROW_CALLS, NARROW_WINDOW).await;
+}
+
+async fn serve_within(io: impl Io, service: impl Server, session: Option<Session>, calls: u32, window: u32) {
     let service = service.map_request(move |request: Request<hyper::body::Incoming>| {
         let mut request = request.map(Body::new);
         if let Some(session) = &session {
@@ -71,10 +94,45 @@ where
         .timer(TokioTimer::new())
         .keep_alive_interval(KEEP_ALIVE)
         .keep_alive_timeout(KEEP_ALIVE)
-        .initial_stream_window_size(WINDOW)
-        .initial_connection_window_size(2 * WINDOW)
+        .initial_stream_window_size(window)
+        .initial_connection_window_size(2 * window)
         .max_frame_size(MAX_FRAME)
-        .max_concurrent_streams(MAX_CALLS)
+        .max_concurrent_streams(calls)
         .serve_connection(TokioIo::new(io), TowerToHyperService::new(service))
         .await;
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::sync::{Semaphore, watch};
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_flood_of_calls_reaches_a_narrow_server_two_at_a_time() {
+        static ANSWERS: Semaphore = Semaphore::const_new(1);
+        let (arrivals, mut arrived) = watch::channel(0);
+        let service = tower::service_fn(move |_| {
+            arrivals.send_modify(|count| *count += 1);
+            async {
+                ANSWERS.acquire().await.unwrap().forget();
+                Ok(Response::new(Body::empty()))
+            }
+        });
+        let (near, far) = tokio::io::duplex(1 << 16);
+        tokio::spawn(serve_narrowly(far, service, None));
+        let client = channel(near).await.unwrap();
+        let call = || client.clone().oneshot(Request::new(Body::empty()));
+        // Like `Hello`, this one brings the server's limit.
+        call().await.unwrap();
+
+        let flood: Vec<_> = (0..100).map(|_| tokio::spawn(call())).collect();
+        arrived.wait_for(|count| *count > 2).await.unwrap();
+        tokio::time::sleep(Duration::from_millis(200)).await;
+        assert_eq!(*arrived.borrow(), 3);
+        ANSWERS.add_permits(flood.len());
+        for call in flood {
+            call.await.unwrap().unwrap();
+        }
+    }
 }

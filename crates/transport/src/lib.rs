@@ -5,6 +5,7 @@
 
 mod clock;
 mod grpc;
+pub mod health;
 mod session;
 pub mod stream;
 pub mod tls;
@@ -16,7 +17,7 @@ use tcx_pki::{Result, refusal};
 use tokio::io::{AsyncRead, AsyncWrite};
 
 pub use clock::Clock;
-pub use grpc::{CALL_TIMEOUT, ask, channel, greet, serve};
+pub use grpc::{CALL_TIMEOUT, ask, channel, greet, serve, serve_narrowly};
 pub use session::Session;
 
 /// A connection.

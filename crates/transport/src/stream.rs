@@ -6,7 +6,7 @@
 
 use std::{collections::VecDeque, sync::Arc};
 
-use bytes::{Buf, Bytes, BytesMut};
+use bytes::{Bytes, BytesMut};
 use futures_util::{Stream, StreamExt};
 use tcx_pki::{Result, refusal, require};
 use tcx_proto::agent::{Data, Frame, frame::Kind};
@@ -26,17 +26,18 @@ pub struct Endpoint {
     _pumps: Arc<JoinSet<()>>,
 }
 
-/// Positions count bytes, and the end of the data as one more.
+/// Positions count bytes, and the end of the data as one more. Data is kept as plain bytes, so that
+/// its cost does not depend on the pieces that it came in.
 #[derive(Default)]
 struct State {
     /// Read locally and not yet acknowledged: the bytes from `acknowledged` to `read`.
-    unacknowledged: VecDeque<Bytes>,
+    unacknowledged: VecDeque<u8>,
     acknowledged: u64,
     read: u64,
     read_ended: bool,
 
-    /// Received and not yet written locally: the bytes up to `received`.
-    undelivered: VecDeque<Bytes>,
+    /// Received and not yet written locally: the bytes from `delivered` to `received`.
+    undelivered: VecDeque<u8>,
     delivered: u64,
     received: u64,
     receive_ended: bool,
@@ -149,12 +150,7 @@ impl State {
                     "the stream's peer sent more than the window allows"
                 );
                 self.received = received;
-                // A copy, so that a few bytes cannot keep a large receive buffer alive.
-                self.undelivered.push_back(if data.len() < CHUNK / 4 {
-                    Bytes::copy_from_slice(&data)
-                } else {
-                    data
-                });
+                self.undelivered.extend(&data[..]);
             }
             Some(Kind::End(offset)) => {
                 require!(offset == self.received, Malformed, "the stream ended at the wrong offset");
@@ -166,39 +162,21 @@ impl State {
                     Malformed,
                     "the stream's peer acknowledged what was never sent"
                 );
-                let mut surplus = position.saturating_sub(self.acknowledged) as usize;
+                let surplus = position.saturating_sub(self.acknowledged) as usize;
                 self.acknowledged = self.acknowledged.max(position);
-                while let Some(front) = self.unacknowledged.front_mut().filter(|_| surplus > 0) {
-                    let step = surplus.min(front.len());
-                    front.advance(step);
-                    surplus -= step;
-                    if front.is_empty() {
-                        self.unacknowledged.pop_front();
-                    }
-                }
+                self.unacknowledged.drain(..surplus.min(self.unacknowledged.len()));
             }
             _ => return Err(refusal!(Malformed, "the stream has a frame that is out of place")),
         }
         Ok(())
     }
+}
 
-    /// Up to a chunk of the unacknowledged bytes from `offset` on.
-    fn data_from(&self, offset: u64) -> Bytes {
-        let mut skip = offset.saturating_sub(self.acknowledged) as usize;
-        let mut data = BytesMut::new();
-        for chunk in &self.unacknowledged {
-            let rest = chunk.slice(skip.min(chunk.len())..);
-            skip -= chunk.len() - rest.len();
-            if data.is_empty() && rest.len() >= CHUNK / 2 {
-                return rest;
-            }
-            data.extend_from_slice(&rest);
-            if data.len() >= CHUNK {
-                break;
-            }
-        }
-        data.freeze()
-    }
+/// Up to a chunk of `bytes`, after the first `skip`.
+fn chunk(bytes: &VecDeque<u8>, skip: usize) -> Bytes {
+    let (front, back) = bytes.as_slices();
+    let rest = if skip < front.len() { &front[skip..] } else { &back[skip - front.len()..] };
+    Bytes::copy_from_slice(&rest[..rest.len().min(CHUNK)])
 }
 
 /// What one connection has been told.
@@ -227,7 +205,8 @@ impl Cursor {
             self.ack_sent = state.delivered;
             Some(Some(Kind::Ack(state.delivered)))
         } else if self.sent < state.read {
-            let data = Data { offset: self.sent, data: state.data_from(self.sent) };
+            let skip = (self.sent - state.acknowledged) as usize;
+            let data = Data { offset: self.sent, data: chunk(&state.unacknowledged, skip) };
             self.sent += data.data.len() as u64;
             Some(Some(Kind::Data(data)))
         } else if state.read_ended && !self.end_sent {
@@ -243,11 +222,12 @@ async fn read_locally(mut reader: impl AsyncRead + Unpin, state: watch::Sender<S
     let mut buffer = BytesMut::new();
     loop {
         when(&state, |state| (state.read - state.acknowledged + CHUNK as u64 <= WINDOW).then_some(())).await;
-        buffer.reserve(CHUNK / 2);
+        buffer.clear();
+        buffer.reserve(CHUNK);
         let Ok(length @ 1..) = (&mut reader).take(CHUNK as u64).read_buf(&mut buffer).await else { break };
         state.send_modify(|state| {
             state.read += length as u64;
-            state.unacknowledged.push_back(buffer.split().freeze());
+            state.unacknowledged.extend(&buffer[..]);
         });
     }
     state.send_modify(|state| state.read_ended = true);
@@ -255,14 +235,15 @@ async fn read_locally(mut reader: impl AsyncRead + Unpin, state: watch::Sender<S
 
 async fn write_locally(mut writer: impl AsyncWrite + Unpin, state: watch::Sender<State>) {
     let mut open = true;
-    while let Some(data) = when(&state, |state| {
-        state.undelivered.front().cloned().map(Some).or(state.receive_ended.then_some(None))
+    while let Some(data) = when(&state, |state| match state.undelivered.is_empty() {
+        true => state.receive_ended.then_some(None),
+        false => Some(Some(chunk(&state.undelivered, 0))),
     })
     .await
     {
         open = open && writer.write_all(&data).await.is_ok() && writer.flush().await.is_ok();
         state.send_modify(|state| {
-            state.undelivered.pop_front();
+            state.undelivered.drain(..data.len());
             state.delivered += data.len() as u64;
         });
     }
@@ -285,4 +266,19 @@ async fn when<T>(state: &watch::Sender<State>, mut test: impl FnMut(&State) -> O
 
 fn broken() -> tcx_pki::Refusal {
     refusal!(Unavailable, "the stream's connection broke")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_window_of_single_bytes_costs_no_more_than_its_bytes() {
+        let mut state = State::default();
+        let mut receive =
+            |offset| state.receive(Some(Kind::Data(Data { offset, data: Bytes::from_static(b"x") })));
+        (0..WINDOW).try_for_each(&mut receive).unwrap();
+        assert!(receive(WINDOW).is_err());
+        assert!(state.undelivered.capacity() * size_of_val(&state.undelivered[0]) <= 2 * WINDOW as usize);
+    }
 }

@@ -1,6 +1,6 @@
 //! A connection to an agent, carried inside the Host Service's `Connect` call.
 
-use std::pin::Pin;
+use std::{pin::Pin, time::Duration};
 
 use bytes::BytesMut;
 use futures_util::{Stream, StreamExt};
@@ -17,7 +17,7 @@ use tokio::{
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Status, Streaming, transport::Channel};
 
-use crate::{Io, ask};
+use crate::{CALL_TIMEOUT, Io, ask};
 
 const CHUNK: usize = 64 * 1024;
 
@@ -30,21 +30,27 @@ pub async fn open(host: &mut HostClient<Channel>, open: Open) -> Result<DuplexSt
     let first = futures_util::stream::iter([Tunnel { part: Some(Part::Open(open)) }]);
     let incoming = ask("the Host Service", host.connect(first.chain(ReceiverStream::new(queue)))).await?;
     let (near, far) = tokio::io::duplex(2 * CHUNK);
-    tokio::spawn(pump(incoming, outgoing, far));
+    tokio::spawn(pump(incoming, outgoing, far, CALL_TIMEOUT));
     Ok(near)
 }
 
 /// The Host Service's side, once it has read `open` and dialled `io`.
 pub fn relay(incoming: Streaming<Tunnel>, io: impl Io) -> Replies {
     let (outgoing, queue) = mpsc::channel(4);
-    tokio::spawn(pump(incoming, outgoing, io));
+    tokio::spawn(pump(incoming, outgoing, io, CALL_TIMEOUT));
     Box::pin(ReceiverStream::new(queue).map(Ok))
 }
 
-async fn pump(mut incoming: Streaming<Tunnel>, outgoing: mpsc::Sender<Tunnel>, io: impl Io) {
+/// Once the peer has gone, `io` has `grace` to take what is left.
+async fn pump(
+    mut incoming: impl Stream<Item = Result<Tunnel, Status>> + Unpin,
+    outgoing: mpsc::Sender<Tunnel>,
+    io: impl Io,
+    grace: Duration,
+) {
     let (mut reader, mut writer) = tokio::io::split(io);
     let inward = async {
-        while let Ok(Some(Tunnel { part: Some(Part::Data(data)) })) = incoming.message().await {
+        while let Some(Ok(Tunnel { part: Some(Part::Data(data)) })) = incoming.next().await {
             if writer.write_all(&data).await.is_err() {
                 // What the other side wrote before it closed is still to be passed on.
                 outgoing.closed().await;
@@ -61,5 +67,22 @@ async fn pump(mut incoming: Streaming<Tunnel>, outgoing: mpsc::Sender<Tunnel>, i
             buffer.reserve(CHUNK);
         }
     };
-    tokio::select! { () = inward => {}, () = outward => {} }
+    // If `io` neither reads nor writes, as when a guest hangs, those two never see the peer go.
+    let forsaken = async {
+        outgoing.closed().await;
+        tokio::time::sleep(grace).await;
+    };
+    tokio::select! { () = inward => {}, () = outward => {}, () = forsaken => {} }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_tunnel_to_a_guest_that_hangs_ends_after_its_caller() {
+        let ((io, _hung), (outgoing, _)) = (tokio::io::duplex(1), mpsc::channel(1));
+        let incoming = futures_util::stream::iter([Ok(Tunnel { part: Some(Part::Data("too much".into())) })]);
+        tokio::time::timeout(CALL_TIMEOUT, pump(incoming, outgoing, io, Duration::ZERO)).await.unwrap();
+    }
 }

@@ -82,7 +82,7 @@ async fn start_vsock(
 ) -> Result<VsockDevice> {
     match (kernel, vm.vsock()) {
         (Some((device, cid)), _) => Ok(VsockDevice::Kernel { device: qemu.pass(device), cid }),
-        (None, Vsock::Backend { dir, user }) => {
+        (None, Vsock::Backend { dir, user, .. }) => {
             parts.processes.start(
                 Part::VsockBackend,
                 vsock::backend(&host.config.vsock_backend, &dir, user)?,

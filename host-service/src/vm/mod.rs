@@ -32,7 +32,12 @@ use tokio::{
 
 pub use self::record::{Guest, Record, Size};
 use self::{console::Console, processes::Processes};
-use crate::{guest_api, host::Host, process::Process, vsock::Vsock};
+use crate::{
+    guest_api,
+    host::Host,
+    process::Process,
+    vsock::{Unanswered, Vsock},
+};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Phase {
@@ -47,6 +52,7 @@ pub struct Vm {
     record: Mutex<Record>,
     phase: watch::Sender<Phase>,
     stop: Notify,
+    unanswered: Unanswered,
     /// Held while a device is being attached.
     attaching: tokio::sync::Mutex<()>,
 }
@@ -103,7 +109,11 @@ impl Vm {
     pub fn vsock(&self) -> Vsock {
         let record = self.record();
         record.cid.map_or_else(
-            || Vsock::Backend { dir: self.dir.join("vsock"), user: record.user },
+            || Vsock::Backend {
+                dir: self.dir.join("vsock"),
+                user: record.user,
+                unanswered: self.unanswered.clone(),
+            },
             |cid| Vsock::Kernel { cid },
         )
     }
@@ -165,6 +175,7 @@ impl Vm {
             record: Mutex::new(record),
             phase: watch::Sender::new(phase),
             stop: Notify::new(),
+            unanswered: Unanswered::default(),
             attaching: Default::default(),
         })
     }

@@ -57,6 +57,9 @@ enum Command {
         /// [default: 0.0.0.0, on the port of the domain's address]
         #[arg(long, value_name = "IP:PORT")]
         listen: Option<String>,
+        /// How long a Root VM's certificate lasts, and with it those of its host's VMs [default: 24h]
+        #[arg(long, value_name = "DURATION", env = "TCX_DEPLOY_CERTIFICATE_LIFETIME", value_parser = lifetime)]
+        certificate_lifetime: Option<Duration>,
     },
     /// Print a token that enrols one owner or one host
     Token {
@@ -123,7 +126,7 @@ fn main() -> ExitCode {
 }
 
 fn run(arguments: Arguments) -> Result<()> {
-    let service = arguments.service()?;
+    let mut service = arguments.service()?;
     let mut out = io::stdout();
     match arguments.command {
         Command::Init { allow_sim, .. } => {
@@ -132,7 +135,10 @@ fn run(arguments: Arguments) -> Result<()> {
             }
             writeln!(out, "{}", service.domain().id())?;
         }
-        Command::Serve { listen } => tokio::runtime::Runtime::new()?.block_on(serve(service, listen))?,
+        Command::Serve { listen, certificate_lifetime } => {
+            service.lifetimes.root_vm = certificate_lifetime.unwrap_or(service.lifetimes.root_vm);
+            tokio::runtime::Runtime::new()?.block_on(serve(service, listen))?
+        }
         Command::Token { member, name, expires } => {
             writeln!(out, "{}", *service.token(member, name, expires)?.expose())?
         }
@@ -205,6 +211,15 @@ impl Arguments {
         );
         Ok(Service::open(Arc::new(Sqlite::open(&database)?), MasterKey::read(&master)?, clock)?)
     }
+}
+
+fn lifetime(text: &str) -> Result<Duration> {
+    let lifetime = humantime::parse_duration(text)?;
+    ensure!(
+        (Duration::from_secs(10)..=Duration::from_secs(30 * 24 * 3600)).contains(&lifetime),
+        "choose from 10s, which leaves time to renew, to 30d"
+    );
+    Ok(lifetime)
 }
 
 fn values(path: &Path) -> Result<Values> {
