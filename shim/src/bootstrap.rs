@@ -3,6 +3,8 @@
 //! `containerd_shim::run` speaks only version 3 of the task API, which containerd 1.7 rejects.
 //! Version 2 has the same messages, and every containerd accepts it.
 
+mod orphan;
+
 use std::{
     fs::{self, File},
     io::{self, Write},
@@ -17,10 +19,10 @@ use std::{
     path::{Path, PathBuf},
     process::{Command, Stdio},
     sync::Arc,
-    time::SystemTime,
+    time::{Duration, SystemTime},
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use containerd_shim::Flags;
 use containerd_shim_protos::{
     api::DeleteResponse,
@@ -38,6 +40,8 @@ use crate::{
 pub const SERVE: &str = "serve";
 
 const TASK_SERVICE: &str = "containerd.task.v2.Task";
+/// containerd kills `delete` after five seconds.
+const RELEASE_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// Starts the daemon, and prints its address. containerd reads until both outputs close.
 pub fn start(flags: &Flags) -> Result<()> {
@@ -80,7 +84,15 @@ pub async fn serve(flags: &Flags) -> Result<()> {
         .register_service(methods.map(|task| (TASK_SERVICE.into(), task)).collect());
     server.start().await?;
 
-    sandbox.closed().await;
+    let bundle = std::env::current_dir().context("cannot find the bundle")?;
+    tokio::select! {
+        () = sandbox.closed() => {}
+        // The VM ends with this process, and containerd clears up as after any shim that died.
+        () = orphan::removed(&bundle) => {
+            remove_socket(&socket_path(flags))?;
+            bail!("container {} has been removed, so its VM is ended", flags.id)
+        }
+    }
     events.flush().await;
     server.shutdown().await?;
     remove_socket(&socket_path(flags))
@@ -88,15 +100,19 @@ pub async fn serve(flags: &Flags) -> Result<()> {
 
 /// Removes what a shim may have left, however it ended.
 pub async fn delete(flags: &Flags) -> Result<()> {
-    // A Host Service that is away finds the shim gone when it returns, and ends the VM then.
-    if let Err(error) =
-        async { vm::release(&Config::load()?.socket(), &vm::id(&flags.namespace, &flags.id)).await }.await
-    {
+    let bundle = if flags.bundle.is_empty() { std::env::current_dir()? } else { flags.bundle.clone().into() };
+    remove_socket(&socket_path(flags))?;
+    image::unmount(&bundle)?;
+    // A Host Service that is away or slow finds the shim gone, and ends the VM then.
+    let release = async {
+        let (socket, id) = (Config::load()?.socket(), vm::id(&flags.namespace, &flags.id));
+        tokio::time::timeout(RELEASE_TIMEOUT, vm::release(&socket, &id))
+            .await
+            .context("the VM is still ending")?
+    };
+    if let Err(error) = release.await {
         eprintln!("{RUNTIME}: {error:#}");
     }
-    let bundle = if flags.bundle.is_empty() { std::env::current_dir()? } else { flags.bundle.clone().into() };
-    image::unmount(&bundle)?;
-    remove_socket(&socket_path(flags))?;
     let exited_at = MessageField::some(SystemTime::now().into());
     print(&DeleteResponse { exit_status: KILLED, exited_at, ..Default::default() }.write_to_bytes()?)
 }
