@@ -1,6 +1,6 @@
 # Each target installs and builds what it needs, and says so.
 
-.PHONY: demo test test-full test-code test-machines lint test-rust test-images test-vm fuzz
+.PHONY: demo test test-full test-code test-machines lint test-rust test-images test-vm soak fuzz
 
 demo:
 	tests/rig scripts/demo
@@ -34,6 +34,9 @@ test-images:
 
 test-vm:
 	tests/rig tests/vm/run
+
+soak:
+	tests/rig tests/soak
 
 fuzz:
 	@scripts/prerequisites g++

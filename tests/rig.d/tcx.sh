@@ -21,6 +21,8 @@ start_tcx() {
 
     export TCX_HOME=$HOME/.config/tcx
     tcx enrol "$(tcx-deploy token owner tenant)" 2>/dev/null
+    # Cases kill these, which this shell would remark on.
+    disown -a
 }
 
 # start_domain NAME PORT: creates the domain of $TCX_DEPLOY_STATE, and serves it.
