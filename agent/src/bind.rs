@@ -24,6 +24,10 @@ pub(crate) struct Binding {
     pub bound: Bound,
     pub receipt: Vec<u8>,
     pub keys: BTreeMap<Digest, Secret>,
+    /// To close the writable disk with, if it is kept.
+    pub disk_secret: Option<Secret>,
+    /// That of the VM whose disk this one takes over.
+    pub earlier_disk_secret: Option<Secret>,
 }
 
 #[derive(Default)]
@@ -56,11 +60,13 @@ impl Once {
             return answer.clone();
         }
         let answer = obtain(guest, &selector).await.map(|binding| {
-            let Bound { policy, mode } = &self.binding.get_or_init(|| binding).bound;
+            let Binding { bound: Bound { policy, mode }, disk_secret, .. } =
+                self.binding.get_or_init(|| binding);
             agent::Bound {
                 owner: policy.terms().owner.to_string(),
                 grant: policy.id().to_string(),
                 mode: mode.to_string(),
+                keeps_disk: disk_secret.is_some(),
             }
         });
         *attempt = Some(Attempt(selector, answer.clone()));
@@ -116,11 +122,21 @@ fn check(guest: &Guest, binding: common::Binding, nonce: &[u8; 32], selector: &S
     );
 
     let keys = guest.encryption.open(Receipt::KEYS_CONTEXT, &binding.keys)?;
-    let keys = receipt
-        .images
-        .iter()
-        .zip(keys.chunks(32))
-        .map(|(image, key)| Ok((*image, Secret::from_slice(key)?)))
-        .collect::<Result<_>>()?;
-    Ok(Binding { bound: Bound { policy, mode: receipt.mode }, receipt: binding.receipt, keys })
+    let mut secrets = keys.chunks(32).map(Secret::from_slice).collect::<Result<Vec<_>>>()?.into_iter();
+    let stored = receipt.images.iter().filter(|_| receipt.mode == Mode::Granted);
+    let keys = stored.copied().zip(&mut secrets).collect();
+    let (disk_secret, earlier_disk_secret) = (secrets.next(), secrets.next());
+    require!(
+        earlier_disk_secret.is_some()
+            == selector.kept_disk.as_ref().is_some_and(|disk| !disk.closed_by.is_empty()),
+        UnsupportedVersion,
+        "the Deploy Service is too old to open a container's kept disk; upgrade it"
+    );
+    Ok(Binding {
+        bound: Bound { policy, mode: receipt.mode },
+        receipt: binding.receipt,
+        keys,
+        disk_secret,
+        earlier_disk_secret,
+    })
 }

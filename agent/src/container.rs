@@ -7,6 +7,7 @@ use std::{
 
 use tcx_pki::{Digest, Result, refusal, require};
 use tcx_policy::{Allowed, Caller, ContainerRequest, Plan};
+use tcx_proto::agent::{Limits, Usage};
 use tokio::sync::OnceCell;
 
 use crate::task::{Streams, Task};
@@ -37,7 +38,7 @@ impl Container {
         _: Allowed,
         caller: &Caller,
         name: String,
-        request: &ContainerRequest,
+        (request, is_tool): (&ContainerRequest, bool),
         made_by: Digest,
     ) -> Result<()> {
         require!(matches!(self.started.get(), Some(Ok(()))), OutOfOrder, "the container has not started");
@@ -50,7 +51,11 @@ impl Container {
             Unsupported,
             "a container may have {MAX_EXECS} processes from exec; delete some"
         );
-        let (process, pipes) = self.first.process.exec(&self.plan.for_exec(caller, request)).await?;
+        let plan = match is_tool {
+            true => self.plan.for_tool(request.args.clone(), request.stdin),
+            false => self.plan.for_exec(caller, request),
+        };
+        let (process, pipes) = self.first.process.exec(&plan, is_tool).await?;
         let process = Arc::from(process);
         let streams = if *caller == Caller::Host {
             Streams::withheld(pipes)
@@ -69,6 +74,18 @@ impl Container {
 
     pub async fn pause(&self, _: Allowed, paused: bool) -> Result<()> {
         self.first.process.freeze(paused).await
+    }
+
+    pub fn limit(&self, _: Allowed, limits: &Limits) -> Result<()> {
+        self.first.process.limit(limits)
+    }
+
+    pub fn usage(&self, _: Allowed) -> Result<Usage> {
+        self.first.process.usage()
+    }
+
+    pub async fn wait_for_oom(&self, _: Allowed, seen: u64) -> Result<Usage> {
+        Ok(Usage { oom_kills: self.first.process.oom_kills_above(seen).await?, ..Usage::default() })
     }
 
     fn execs(&self) -> MutexGuard<'_, BTreeMap<String, Arc<Task>>> {

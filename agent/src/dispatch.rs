@@ -12,8 +12,8 @@ use tcx_policy::{Action, Allowed, Caller, ContainerRequest, Policy, decide, sign
 use tcx_proto::{
     Reply,
     agent::{
-        Frame, Kill, Open, ProcessId, Request, Response, Stdio, agent_server, frame::Kind, request::Call,
-        response::Answer,
+        Frame, Kill, Open, ProcessId, Request, Response, Stdio, WaitOom, agent_server, frame::Kind,
+        request::Call, response::Answer,
     },
     common::{Version, selector::Choice},
     refusal_of, reply, required, status_of,
@@ -40,7 +40,7 @@ impl agent_server::Agent for Agent {
     async fn call(&self, request: tonic::Request<Request>) -> Reply<Response> {
         let (agent, session) = (self.clone(), Session::of(&request).ok());
         let call = request.into_inner().call;
-        let waits = matches!(call, Some(Call::Wait(_)));
+        let waits = matches!(call, Some(Call::Wait(_) | Call::WaitOom(_)));
         let answer = async move { agent.dispatch(session, call).await };
         // A caller that hangs up cancels its call. That must not leave a change half made.
         let answer = if waits {
@@ -78,6 +78,7 @@ impl Agent {
     async fn dispatch(&self, session: Option<Session>, call: Option<Call>) -> Result<Option<Answer>> {
         let crate::Inner { guest, bind, sandbox, .. } = &*self.0;
         let allow = |action: Action<'_>| self.allow(session.as_ref(), action);
+        let binding = || required(bind.get(), "binding");
         match call.ok_or_else(|| refusal!(NotGranted, "the agent does not know this call, and refuses it"))? {
             Call::Bind(selector) => {
                 let allowed = match required(selector.choice.as_ref(), "grant")? {
@@ -95,12 +96,14 @@ impl Agent {
                 )));
             }
             Call::AttachWritable(disk) => {
-                sandbox.attach_writable(allow(Action::AttachWritable)?, disk).await?
+                sandbox.attach_writable(allow(Action::AttachWritable)?, binding()?, disk).await?
+            }
+            Call::Room(room) => sandbox.bound_writable(allow(Action::AttachWritable)?, room).await?,
+            Call::CloseWritable(_) => {
+                sandbox.close_writable(allow(Action::AttachWritable)?, guest, binding()?).await?
             }
             Call::Configure(configure) => {
-                sandbox
-                    .configure(allow(Action::Configure)?, required(bind.get(), "binding")?, configure)
-                    .await?
+                sandbox.configure(allow(Action::Configure)?, binding()?, configure).await?
             }
             Call::Create(create) => {
                 let request: ContainerRequest = from_json(&create.request, "the container's request")?;
@@ -120,7 +123,7 @@ impl Agent {
                 let allowed = allow(action).inspect_err(|_| {
                     refusals.fetch_add(1, Relaxed);
                 })?;
-                sandbox.create(allowed, guest, required(bind.get(), "binding")?, create, &request).await?;
+                sandbox.create(allowed, guest, binding()?, create, &request).await?;
             }
             Call::Start(id) => sandbox.start(allow(Action::Start)?, &id).await?,
             Call::Wait(id) => {
@@ -150,16 +153,33 @@ impl Agent {
             Call::Exec(exec) => {
                 let request: ContainerRequest = from_json(&exec.request, "the process's request")?;
                 let container = sandbox.container(&required(exec.id.as_ref(), "process")?.container)?;
-                let allowed = allow(Action::Exec {
-                    container: &container.granted_as,
-                    created: &container.request,
-                    request: &request,
+                let allowed = allow(match exec.is_tool {
+                    true => Action::RunTool,
+                    false => Action::Exec {
+                        container: &container.granted_as,
+                        created: &container.request,
+                        request: &request,
+                    },
                 })?;
                 sandbox.exec(allowed, &caller(session.as_ref())?, &container, exec, &request).await?;
             }
             Call::Pause(pause) => {
                 let allowed = allow(Action::Pause)?;
                 sandbox.container(&pause.container)?.pause(allowed, pause.paused).await?;
+            }
+            Call::Limit(limits) => {
+                let allowed = allow(Action::Limit)?;
+                sandbox.container(&limits.container)?.limit(allowed, &limits)?;
+            }
+            Call::Measure(id) => {
+                let allowed = allow(Action::Measure)?;
+                return Ok(Some(Answer::Usage(sandbox.container(&id.container)?.usage(allowed)?)));
+            }
+            Call::WaitOom(WaitOom { container, seen }) => {
+                let allowed = allow(Action::Measure)?;
+                return Ok(Some(Answer::Usage(
+                    sandbox.container(&container)?.wait_for_oom(allowed, seen).await?,
+                )));
             }
             Call::Delete(id) => {
                 let allowed = allow(Action::Delete)?;
@@ -174,6 +194,16 @@ impl Agent {
     }
 
     fn open(&self, session: Option<&Session>, open: &Open) -> Result<Endpoint> {
+        if open.resolver {
+            return self.0.sandbox.resolver(self.allow(session, Action::Configure)?);
+        }
+        if let Some(share) = &open.share {
+            let allowed =
+                self.allow(session, Action::Share { container: &share.granted_as, path: &share.path })?;
+            let granted =
+                required(self.0.bind.get(), "binding")?.bound.policy.container(&share.granted_as)?;
+            return self.0.sandbox.shares.stream(allowed, &granted.name, &share.path);
+        }
         let id = required(open.id.as_ref(), "process")?;
         let container = self.0.sandbox.container(&id.container)?;
         let task = self.task(session, id)?;

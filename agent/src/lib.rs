@@ -9,13 +9,16 @@
 //! `dispatch` is the only way in. What needs the kernel is behind [`Machine`].
 
 mod bind;
+mod configure;
 mod container;
 mod dispatch;
 mod linux;
 mod machine;
 mod output;
 mod sandbox;
+mod shares;
 mod task;
+mod tools;
 mod trust;
 
 use std::sync::{Arc, atomic::AtomicU32};
@@ -25,6 +28,7 @@ use tcx_proto::{agent::agent_server::AgentServer, exit::Stop, ports};
 use tcx_transport::{Io, Session, serve};
 
 pub use machine::{Image, Machine, Pipes, Process};
+pub use tools::run_tool;
 
 /// A manifest, a request and a little more.
 const MAX_REQUEST: usize = 4 << 20;

@@ -1,5 +1,6 @@
 //! The real machine: the guest's kernel, and crun.
 
+mod cgroup;
 mod crun;
 mod disks;
 mod dm;
@@ -8,14 +9,20 @@ mod layers;
 mod network;
 mod process;
 mod reaper;
+mod resolver;
 mod rootfs;
+mod share;
 mod stdio;
 mod writable;
 
 use std::{
     fmt::Display,
     fs,
-    sync::atomic::{AtomicU64, Ordering},
+    os::unix::fs::FileExt,
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicU64, Ordering},
+    },
     time::Duration,
 };
 
@@ -24,9 +31,10 @@ use rustix::{
     mount::{MountFlags, mount},
     time::{ClockId, Timespec, clock_settime},
 };
-use tcx_pki::{Result, refusal};
+use tcx_pki::{Digest, Result, Secret, refusal};
 use tcx_policy::{Plan, SANDBOX_FILES};
-use tcx_proto::agent::Configure;
+use tcx_proto::{agent::Configure, required};
+use tokio::{io::DuplexStream, sync::Mutex};
 
 use crate::{Image, Machine, Pipes, Process};
 
@@ -38,10 +46,14 @@ const SYSCTLS: [(&str, &str); 2] =
 
 pub(crate) struct Linux {
     crun: crun::Crun,
-    layers: tokio::sync::Mutex<layers::Layers>,
+    layers: Mutex<layers::Layers>,
+    writable: OnceLock<Arc<writable::Writable>>,
+    network: Mutex<Option<network::Network>>,
+    /// What the host last gave for each of the sandbox's files.
+    files: Mutex<[Vec<u8>; 3]>,
     /// Containers are known to the kernel and to crun by number: the host chooses no path.
     created: AtomicU64,
-    time_is_set: std::sync::OnceLock<Result<()>>,
+    time_is_set: OnceLock<Result<()>>,
 }
 
 impl Linux {
@@ -59,9 +71,16 @@ impl Linux {
         Ok(Self {
             crun: crun::Crun::new()?,
             layers: Default::default(),
+            writable: OnceLock::new(),
+            network: Mutex::default(),
+            files: Mutex::default(),
             created: AtomicU64::new(0),
             time_is_set: Default::default(),
         })
+    }
+
+    fn writable(&self) -> Result<Arc<writable::Writable>> {
+        required(self.writable.get(), "writable disk").cloned()
     }
 }
 
@@ -76,19 +95,45 @@ impl Machine for Linux {
         self.time_is_set.get_or_init(set).clone()
     }
 
-    async fn attach_writable(&self, lun: u32, size_mib: u32) -> Result<()> {
+    async fn attach_writable(&self, lun: u32, size_mib: u32, earlier: Option<Secret>) -> Result<()> {
         let disk = disks::find(lun).await?;
-        blocking(move || writable::mount(&disk, size_mib)).await
+        let writable = blocking(move || writable::Writable::open(&disk, size_mib, earlier.as_ref())).await?;
+        self.writable.get_or_init(|| Arc::new(writable));
+        Ok(())
+    }
+
+    async fn bound_writable(&self, room: u64) -> Result<()> {
+        let writable = self.writable()?;
+        blocking(move || writable.bound(room).doing("bound its writable disk")).await
+    }
+
+    async fn close_writable(&self, vm: Digest, secret: Secret) -> Result<()> {
+        let writable = self.writable()?;
+        blocking(move || writable.close(vm, &secret).doing("close its writable disk")).await
     }
 
     async fn configure(&self, configure: &Configure) -> Result<()> {
-        rustix::system::sethostname(configure.hostname.as_bytes()).doing("set the host name")?;
-        for (name, contents) in
-            SANDBOX_FILES.iter().zip([&configure.resolv_conf, &configure.hosts, &configure.etc_hostname])
-        {
-            fs::write(format!("{SANDBOX_DIR}/{name}"), contents).doing("write the sandbox's files")?;
+        let mut network = self.network.lock().await;
+        let network = match &mut *network {
+            Some(network) => network,
+            none => {
+                rustix::system::sethostname(configure.hostname.as_bytes()).doing("set the host name")?;
+                none.insert(network::Network::new().await?)
+            }
+        };
+        let given = [&configure.resolv_conf, &configure.hosts, &configure.etc_hostname];
+        for ((name, contents), last) in SANDBOX_FILES.iter().zip(given).zip(&mut *self.files.lock().await) {
+            // The container's own edits last until the host's file changes.
+            if last != contents {
+                overwrite(&format!("{SANDBOX_DIR}/{name}"), contents).doing("write the sandbox's files")?;
+                last.clone_from(contents);
+            }
         }
-        network::configure(configure.interface.as_ref()).await
+        network.apply(&configure.interfaces).await
+    }
+
+    async fn resolver(&self) -> Result<DuplexStream> {
+        resolver::start().await.doing("listen for DNS queries")
     }
 
     async fn create(
@@ -99,11 +144,19 @@ impl Machine for Linux {
     ) -> Result<(Box<dyn Process>, Pipes)> {
         let lower = self.layers.lock().await.open(&image).await?;
         let number = self.created.fetch_add(1, Ordering::Relaxed);
-        let rootfs = blocking(move || rootfs::Rootfs::mount(number, &lower)).await?;
+        let (name, shares) = (plan.name().clone(), image.shares);
+        let rootfs = blocking(move || rootfs::Rootfs::mount(number, &name, &lower, &shares)).await?;
         let (process, pipes) =
             process::Running::create(self.crun.clone(), number, rootfs, plan, confide).await?;
         Ok((Box::new(process), pipes))
     }
+}
+
+/// A reader never finds the file empty, and so never asks the host's DNS server for `localhost`.
+fn overwrite(path: &str, contents: &[u8]) -> std::io::Result<()> {
+    let file = fs::File::options().write(true).open(path)?;
+    file.write_all_at(contents, 0)?;
+    file.set_len(contents.len() as u64)
 }
 
 /// Turns the kernel's error into a refusal that names the step.

@@ -1,13 +1,13 @@
 //! The agent's privileged effects. Nothing behind this seam decides what is allowed.
 
-use std::time::Duration;
+use std::{os::fd::OwnedFd, time::Duration};
 
 use async_trait::async_trait;
 use tcx_layer::Layer;
-use tcx_pki::{Result, Secret};
+use tcx_pki::{Digest, Result, Secret};
 use tcx_policy::Plan;
-use tcx_proto::agent::Configure;
-use tokio::io::{AsyncRead, AsyncWrite};
+use tcx_proto::agent::{Configure, Limits, Usage};
+use tokio::io::{AsyncRead, AsyncWrite, DuplexStream};
 
 /// The sandbox makes one call to its machine or to a process's `start`, `exec` or `delete` at a time.
 #[async_trait]
@@ -15,9 +15,20 @@ pub trait Machine: Send + Sync {
     /// Sets the clock that containers see.
     fn set_time(&self, since_epoch: Duration) -> Result<()>;
 
-    async fn attach_writable(&self, lun: u32, size_mib: u32) -> Result<()>;
+    /// A new disk, or with `earlier`, the one that was closed under that secret.
+    async fn attach_writable(&self, lun: u32, size_mib: u32, earlier: Option<Secret>) -> Result<()>;
 
+    /// Lets only about `room` more bytes be written to it.
+    async fn bound_writable(&self, room: u64) -> Result<()>;
+
+    /// Closes it for good, under the name and the secret of this VM.
+    async fn close_writable(&self, vm: Digest, secret: Secret) -> Result<()>;
+
+    /// The first time, or for a change.
     async fn configure(&self, configure: &Configure) -> Result<()>;
+
+    /// Starts taking DNS queries, which come out of the stream that it gives.
+    async fn resolver(&self) -> Result<DuplexStream>;
 
     /// Makes a container that is ready to start. Unless `confide`, an error does not quote the plan.
     async fn create(&self, image: Image<'_>, plan: &Plan, confide: bool)
@@ -29,6 +40,8 @@ pub struct Image<'a> {
     pub layers: &'a [Layer],
     pub keys: &'a [Option<Secret<96>>],
     pub luns: &'a [u32],
+    /// A connection to the server of each of the plan's shares.
+    pub shares: Vec<OwnedFd>,
 }
 
 #[async_trait]
@@ -43,8 +56,14 @@ pub trait Process: Send + Sync {
 
     fn resize(&self, rows: u16, columns: u16) -> Result<()>;
 
-    /// Starts another process in this one's container.
-    async fn exec(&self, plan: &Plan) -> Result<(Box<dyn Process>, Pipes)>;
+    /// Starts another process in this one's container. A tool's program is the agent's own.
+    async fn exec(&self, plan: &Plan, is_tool: bool) -> Result<(Box<dyn Process>, Pipes)>;
+
+    /// These four are about its whole container.
+    fn limit(&self, limits: &Limits) -> Result<()>;
+    fn usage(&self) -> Result<Usage>;
+    fn oom_kills(&self) -> u64;
+    async fn oom_kills_above(&self, seen: u64) -> Result<u64>;
 
     /// Stops every process of its container, or lets them go on.
     async fn freeze(&self, frozen: bool) -> Result<()>;

@@ -2,30 +2,32 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    net::IpAddr,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError},
 };
 
 use tcx_guest::Guest;
 use tcx_layer::Manifest;
-use tcx_pki::{Digest, Envelope, Name, Result, Secret, records::Writer, refusal, require, statements::Mode};
-use tcx_policy::{Allowed, Caller, ContainerRequest, Logs, Plan};
+use tcx_pki::{Digest, Envelope, Name, Result, Secret, records::Writer, refusal, require};
+use tcx_policy::{Allowed, Caller, ContainerRequest, Logs, Plan, signals};
 use tcx_proto::{
     Message,
-    agent::{AttachWritable, Configure, Create, Exec, Interface, Prefix, ProcessId},
+    agent::{AttachWritable, Configure, Create, Exec, ProcessId},
 };
+use tcx_transport::stream::Endpoint;
 
 use crate::{
     Image, Machine,
     bind::Binding,
+    configure,
     container::Container,
+    shares::Shares,
     task::{Streams, Task},
 };
 
-const MAX_FILE: usize = 64 * 1024;
-
 pub(crate) struct Sandbox {
     pub machine: Box<dyn Machine>,
+    pub shares: Shares,
+    resolver: OnceLock<Endpoint>,
     containers: Mutex<BTreeMap<String, Arc<Container>>>,
     /// Held by every call that changes mounts.
     setup: tokio::sync::Mutex<Setup>,
@@ -35,6 +37,8 @@ pub(crate) struct Sandbox {
 #[derive(Default)]
 struct Setup {
     writable: Option<(AttachWritable, Result<()>)>,
+    closed: Option<Result<()>>,
+    /// The last, which may be followed by another.
     configured: Option<(Configure, Result<()>)>,
     /// By their names in the grant. A second run would escape its expiry, revocation and cap.
     created: BTreeSet<Name>,
@@ -42,36 +46,80 @@ struct Setup {
 
 impl Sandbox {
     pub fn new(machine: Box<dyn Machine>) -> Self {
-        Self { machine, containers: Mutex::default(), setup: tokio::sync::Mutex::default() }
-    }
-
-    pub async fn attach_writable(&self, _: Allowed, disk: AttachWritable) -> Result<()> {
-        let step = &mut self.setup.lock().await.writable;
-        once(step, &disk, "has a writable disk", self.machine.attach_writable(disk.lun, disk.size_mib)).await
-    }
-
-    pub async fn configure(&self, _: Allowed, binding: &Binding, mut configure: Configure) -> Result<()> {
-        require!(
-            tcx_policy::is_host_name(&configure.hostname),
-            Malformed,
-            "a host name has up to 64 letters, digits, '.', '_' and '-'"
-        );
-        let files = [&configure.resolv_conf, &configure.hosts, &configure.etc_hostname];
-        require!(
-            files.iter().all(|file| file.len() <= MAX_FILE),
-            Malformed,
-            "resolv.conf, hosts and hostname may each have {MAX_FILE} bytes"
-        );
-        require!(
-            !configure.interface.as_ref().is_some_and(claims_loopback),
-            NotGranted,
-            "the sandbox's loopback addresses are its own; give eth0 other addresses and routes"
-        );
-        if binding.bound.mode == Mode::Granted {
-            configure.hosts = tcx_policy::with_own_localhost(&configure.hosts);
+        Self {
+            machine,
+            shares: Shares::default(),
+            resolver: OnceLock::new(),
+            containers: Mutex::default(),
+            setup: tokio::sync::Mutex::default(),
         }
+    }
+
+    pub async fn attach_writable(&self, _: Allowed, binding: &Binding, disk: AttachWritable) -> Result<()> {
+        let step = &mut self.setup.lock().await.writable;
+        let (first, answer) = match step {
+            Some(step) => step,
+            None => {
+                let earlier = binding.earlier_disk_secret.clone();
+                step.insert((disk, self.machine.attach_writable(disk.lun, disk.size_mib, earlier).await))
+            }
+        };
+        require!(*first == disk, OutOfOrder, "the sandbox has a writable disk already");
+        answer.clone()
+    }
+
+    pub async fn bound_writable(&self, _: Allowed, room: u64) -> Result<()> {
+        let setup = self.setup.lock().await;
+        setup.require_writable()?;
+        self.machine.bound_writable(room).await
+    }
+
+    /// Only once, and nothing runs afterwards: two states of one disk would let the host choose.
+    pub async fn close_writable(&self, _: Allowed, guest: &Guest, binding: &Binding) -> Result<()> {
+        let secret = binding.disk_secret.clone();
+        let secret =
+            secret.ok_or_else(|| refusal!(OutOfOrder, "the VM was not bound with a disk to keep"))?;
+        let mut setup = self.setup.lock().await;
+        if let Some(answer) = &setup.closed {
+            return answer.clone();
+        }
+        setup.require_writable()?;
+        let containers: Vec<_> = self.containers().values().cloned().collect();
+        for container in containers {
+            container.first.process.kill(signals::KILL, true)?;
+            container.first.process.wait().await;
+        }
+        let answer = self.machine.close_writable(guest.key().signing.id(), secret).await;
+        setup.closed.insert(answer).clone()
+    }
+
+    pub async fn configure(&self, _: Allowed, binding: &Binding, configure: Configure) -> Result<()> {
+        let configure = configure::checked(configure, binding.bound.mode)?;
         let step = &mut self.setup.lock().await.configured;
-        once(step, &configure, "is configured", self.machine.configure(&configure)).await
+        if let Some((last, answer)) = step {
+            require!(
+                last.hostname == configure.hostname,
+                OutOfOrder,
+                "the sandbox has its host name already"
+            );
+            if *last == configure {
+                return answer.clone();
+            }
+        }
+        let apply = async {
+            self.machine.configure(&configure).await?;
+            if configure.resolver && self.resolver.get().is_none() {
+                let (queries, answers) = tokio::io::split(self.machine.resolver().await?);
+                self.resolver.get_or_init(|| Endpoint::new(queries, answers));
+            }
+            Ok(())
+        };
+        let answer = apply.await;
+        step.insert((configure, answer)).1.clone()
+    }
+
+    pub fn resolver(&self, _: Allowed) -> Result<Endpoint> {
+        self.resolver.get().cloned().ok_or_else(|| refusal!(OutOfOrder, "the sandbox has no resolver yet"))
     }
 
     pub async fn create(
@@ -88,7 +136,7 @@ impl Sandbox {
         let granted = policy.container(&create.granted_as)?;
 
         let mut setup = self.setup.lock().await;
-        done(&setup.writable, "a writable disk")?;
+        setup.require_writable()?;
         let made_by = Digest::of(&create.encode_to_vec());
         if let Some(earlier) = self.containers().get(&create.container) {
             require!(earlier.first.made_by == made_by, OutOfOrder, "another container has this id");
@@ -122,7 +170,13 @@ impl Sandbox {
             Logs::Owner(key) => Some(Writer::new(&guest.certified()?.0, &binding.receipt, key)?),
             Logs::Host => None,
         };
-        let image = Image { layers: &manifest.layers, keys: &contents.layer_keys, luns: &create.layer_luns };
+        let shares = plan
+            .shares
+            .keys()
+            .map(|path| self.shares.kernels_end(&granted.name, path))
+            .collect::<Result<_>>()?;
+        let image =
+            Image { layers: &manifest.layers, keys: &contents.layer_keys, luns: &create.layer_luns, shares };
         let (process, pipes) = self.machine.create(image, &plan, brought.is_some()).await?;
         setup.created.insert(granted.name.clone());
         let container = Container {
@@ -145,6 +199,7 @@ impl Sandbox {
 
     pub async fn start(&self, _: Allowed, id: &ProcessId) -> Result<()> {
         let setup = self.setup.lock().await;
+        setup.require_writable()?;
         done(&setup.configured, "its network")?;
         let container = self.container(&id.container)?;
         container.started.get_or_init(|| container.first.process.start()).await.clone()
@@ -159,10 +214,11 @@ impl Sandbox {
         request: &ContainerRequest,
     ) -> Result<()> {
         let made_by = Digest::of(&exec.encode_to_vec());
-        let name = exec.id.unwrap_or_default().process;
+        let (name, is_tool) = (exec.id.unwrap_or_default().process, exec.is_tool);
         check_id(&name)?;
-        let _setup = self.setup.lock().await;
-        container.exec(allowed, caller, name, request, made_by).await
+        let setup = self.setup.lock().await;
+        setup.require_writable()?;
+        container.exec(allowed, caller, name, (request, is_tool), made_by).await
     }
 
     pub async fn delete(&self, allowed: Allowed, id: &ProcessId) -> Result<()> {
@@ -172,12 +228,19 @@ impl Sandbox {
             return container.delete_exec(allowed, &id.process).await;
         }
         container.first.process.delete().await?;
-        self.containers().remove(&id.container);
+        self.containers().retain(|_, other| !Arc::ptr_eq(other, &container));
         Ok(())
     }
 
+    /// With an empty id, the only one.
     pub fn container(&self, id: &str) -> Result<Arc<Container>> {
-        self.containers().get(id).cloned().ok_or_else(|| refusal!(NotFound, "the VM has no such container"))
+        let containers = self.containers();
+        let found = if id.is_empty() && containers.len() == 1 {
+            containers.values().next()
+        } else {
+            containers.get(id)
+        };
+        found.cloned().ok_or_else(|| refusal!(NotFound, "the VM has no such container"))
     }
 
     /// The images of its containers.
@@ -190,43 +253,21 @@ impl Sandbox {
     }
 }
 
+impl Setup {
+    fn require_writable(&self) -> Result<()> {
+        require!(self.closed.is_none(), OutOfOrder, "the sandbox has closed its disk; start another VM");
+        done(&self.writable, "a writable disk")
+    }
+}
+
 fn check_id(id: &str) -> Result<()> {
-    let is_id = (1..=128).contains(&id.len())
-        && id.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte));
+    let is_id = !id.is_empty() && tcx_policy::is_plain_name(id, 128);
     require!(
         is_id,
         Malformed,
         "the id of a container or a process has up to 128 letters, digits, '.', '_' and '-'"
     );
     Ok(())
-}
-
-fn claims_loopback(interface: &Interface) -> bool {
-    interface
-        .addresses
-        .iter()
-        .chain(interface.routes.iter().flat_map(|route| &route.destination))
-        .any(is_loopback)
-}
-
-fn is_loopback(prefix: &Prefix) -> bool {
-    let v6 = <[u8; 16]>::try_from(&prefix.address[..]).map(|address| IpAddr::from(address).to_canonical());
-    matches!(prefix.address[..], [127, _, _, _]) || v6.is_ok_and(|address| address.is_loopback())
-}
-
-/// Runs `work` the first time. A repeat of the same call gets the same answer.
-async fn once<T: Clone + PartialEq>(
-    step: &mut Option<(T, Result<()>)>,
-    call: &T,
-    state: &str,
-    work: impl Future<Output = Result<()>>,
-) -> Result<()> {
-    let (first, answer) = match step {
-        Some(step) => step,
-        None => step.insert((call.clone(), work.await)),
-    };
-    require!(first == call, OutOfOrder, "the sandbox {state} already");
-    answer.clone()
 }
 
 fn done<T>(step: &Option<(T, Result<()>)>, what: &str) -> Result<()> {

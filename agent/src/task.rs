@@ -59,6 +59,7 @@ impl Task {
         let status = self.process.wait().await;
         Exit {
             status,
+            oom_kills: self.process.oom_kills(),
             stdout_length: self.streams.stdout.length().await,
             stderr_length: self.streams.stderr.length().await,
         }

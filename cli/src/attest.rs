@@ -7,8 +7,8 @@ use std::{
 
 use anyhow::Result;
 use tcx_client::{
-    Identity,
-    attest::{Expectation, attest},
+    Deploy, Identity, Route,
+    attest::{Expectation, Report, attest},
 };
 use tcx_pki::{Digest, Name};
 
@@ -27,6 +27,12 @@ pub struct Command {
     /// The owner that the VM must be bound to [default: you]
     #[arg(long, value_name = "NAME")]
     owner: Option<Name>,
+    #[command(flatten)]
+    expected: Expected,
+}
+
+#[derive(clap::Args)]
+pub struct Expected {
     /// The grant that it must be bound to [default: any of that owner's]
     #[arg(long, value_name = "ID")]
     grant: Option<String>,
@@ -35,16 +41,25 @@ pub struct Command {
     image: Option<Digest>,
 }
 
+impl Expected {
+    pub async fn attest(
+        &self,
+        route: &Route,
+        identity: &Identity,
+        deploy: &Deploy,
+        owner: Name,
+    ) -> Result<Report> {
+        self.grant.as_deref().map(tcx_policy::check_id_prefix).transpose()?;
+        let expected = Expectation { owner, grant: self.grant.clone(), image: self.image };
+        Ok(attest(route.dial(true).await?, identity, deploy, &expected).await?)
+    }
+}
+
 pub async fn run(command: Command, identity: &Identity) -> Result<ExitCode> {
-    command.grant.as_deref().map(tcx_policy::check_id_prefix).transpose()?;
     let deploy = identity.deploy().await?;
-    let route = Survey::of(hosts::all(identity, &deploy).await?).await.find(&command.container).await?;
-    let expected = Expectation {
-        owner: command.owner.unwrap_or_else(|| identity.name.clone()),
-        grant: command.grant,
-        image: command.image,
-    };
-    let report = attest(route.dial(true).await?, identity, &deploy, &expected).await?;
+    let found = Survey::of(hosts::all(identity, &deploy).await?).await.find(&command.container).await?;
+    let owner = command.owner.unwrap_or_else(|| identity.name.clone());
+    let report = command.expected.attest(&found.route, identity, &deploy, owner).await?;
 
     let mut out = io::stdout();
     if command.json {

@@ -82,7 +82,8 @@ async fn make(
     let image = identity.own_image(tcx_image::read_manifest(location).await?, location.to_string())?;
     let terms = request.terms(identity, image.id)?;
     for container in &terms.containers {
-        Plan::new(&image.config, container, &ContainerRequest::default())?;
+        let shares = container.shares.keys().map(|path| (path.clone(), false)).collect();
+        Plan::new(&image.config, container, &ContainerRequest { shares, ..ContainerRequest::default() })?;
         let escaping = capabilities::escaping(&container.capabilities);
         if !escaping.is_empty() {
             eprintln!(
@@ -99,7 +100,7 @@ async fn make(
     if let [same] = &same[..] {
         let binds = same.binds;
         ensure!(
-            terms.max_binds.is_none_or(|most| binds < most),
+            !same.policy.is_exhausted(binds),
             "these terms are grant {}, which has had all {binds} of its starts; raise --max-binds",
             id.short()
         );

@@ -15,6 +15,7 @@ use crate::table::printable;
 const LIST_TIMEOUT: Duration = Duration::from_secs(20);
 const THIS_MACHINE: &str = "(here)";
 
+#[derive(Clone)]
 pub struct Found {
     pub host_name: String,
     pub route: Route,
@@ -69,14 +70,14 @@ impl Survey {
     }
 
     /// As in Docker: a whole id, else a name, else the beginning of an id.
-    pub async fn find(self, container: &str) -> Result<Route> {
+    pub async fn find(self, container: &str) -> Result<Found> {
         let is_whole = self.vms.iter().any(|found| found.vm.id == container);
         let whole = if is_whole { Some(container.into()) } else { docker_id(container).await };
         let matches = |id: &str| {
             whole.as_ref().map_or(!container.is_empty() && id.starts_with(container), |whole| id == whole)
         };
         match &self.vms.iter().filter(|found| matches(&found.vm.id)).collect::<Vec<_>>()[..] {
-            [only] => Ok(only.route.clone()),
+            [only] => Ok((*only).clone()),
             [] => {
                 let failures: String = self.failures.iter().map(|failure| format!("\n  {failure}")).collect();
                 bail!(

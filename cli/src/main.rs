@@ -4,6 +4,8 @@
 mod attest;
 mod checklist;
 mod collateral;
+mod console;
+mod cp;
 mod doctor;
 mod files;
 mod grant;
@@ -13,6 +15,7 @@ mod logs;
 mod measure;
 mod ps;
 mod table;
+mod top;
 mod verify;
 
 use std::{env, io, path::PathBuf, process::ExitCode};
@@ -49,6 +52,10 @@ enum Command {
     Ps(ps::Command),
     /// Verify a running container, with fresh evidence from its VM
     Attest(attest::Command),
+    /// Copy files to or from a running container, unseen by its host
+    Cp(cp::Command),
+    /// List a running container's processes
+    Top(top::Command),
     /// Open a container's sealed output: docker logs CONTAINER | tcx logs -
     Logs(logs::Command),
     /// Check a saved SEV-SNP report or TDX quote, offline
@@ -89,6 +96,8 @@ async fn run(Arguments { home, command }: Arguments) -> Result<ExitCode> {
         Command::Grant(command) => grant::run(*command, &identity()?).await?,
         Command::Ps(command) => return ps::run(command, identity()).await,
         Command::Attest(command) => return attest::run(command, &identity()?).await,
+        Command::Cp(command) => cp::run(command, identity()).await?,
+        Command::Top(command) => top::run(command, identity()).await?,
         Command::Logs(command) => return logs::run(&command, &identity()?),
         Command::Verify(command) => return verify::run(&command),
         Command::Measure(command) => measure::run(&command)?,

@@ -12,7 +12,7 @@ use tcx_proto::{
     Message,
     common::{
         BindRequest, Binding, Selector,
-        selector::{Choice, Stored},
+        selector::{Choice, KeptDisk, Stored},
     },
     required,
 };
@@ -73,7 +73,7 @@ impl Service {
                 "the VM was launched for another grant than {}",
                 grant.short()
             );
-            self.release(tables, &vm, nonce, host.name, chosen)
+            self.release(tables, &vm, nonce, host.name, chosen, selector.kept_disk)
         })
     }
 
@@ -85,23 +85,33 @@ impl Service {
         nonce: [u8; 32],
         host: Name,
         chosen: Chosen,
+        disk: Option<KeptDisk>,
     ) -> Result<Binding> {
         let Chosen { policy, envelope, mode, row } = chosen;
         let (grant, images, owner) = (policy.id(), policy.images(), policy.terms().owner.clone());
-        let mut keys = Zeroizing::new(Vec::with_capacity(32 * images.len()));
+        let mut keys = Zeroizing::new(Vec::with_capacity(32 * (images.len() + 2)));
         if let Some(row) = &row {
             for image in &images {
                 keys.extend_from_slice(self.image_key(row, *image)?.expose());
             }
         }
         let key = vm.key.signing.id();
+        let mut resumed = String::new();
+        if let Some(disk) = disk {
+            for secret in self.disk_secrets(tables, key, (&policy, mode), &disk)? {
+                keys.extend_from_slice(secret.expose());
+            }
+            if !disk.closed_by.is_empty() {
+                resumed = format!(" disk-of={}", hex::encode(disk.closed_by));
+            }
+        }
         let released = if row.is_some() { list(&images) } else { "none".into() };
         self.audit(
             tables,
             "bind",
             &host,
             format!(
-                "vm={key} platform={} owner={owner} grant={grant} mode={mode} keys={released}",
+                "vm={key} platform={} owner={owner} grant={grant} mode={mode} keys={released}{resumed}",
                 vm.platform
             ),
         )?;
@@ -198,7 +208,7 @@ impl Service {
         let policy = Policy::open(self.domain(), &envelope)?;
         self.require_current(&policy, host)?;
         require!(
-            policy.terms().max_binds.is_none_or(|most| row.binds < most),
+            !policy.is_exhausted(row.binds),
             ExhaustedGrant,
             "grant {id} has had all {} of its starts (max_binds); its owner can make another with a higher `tcx grant --max-binds`",
             row.binds

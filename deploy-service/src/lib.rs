@@ -9,6 +9,7 @@ mod authority;
 mod bind;
 mod enrol;
 mod grants;
+mod kept_disks;
 mod master;
 mod operator;
 mod root_vms;

@@ -6,7 +6,7 @@ use std::{
     path::Path,
 };
 
-use tcx_pki::{Result, Secret, encoding::fixed, random, refusal};
+use tcx_pki::{Digest, Result, Secret, encoding::fixed, random, refusal};
 use tempfile::NamedTempFile;
 use zeroize::Zeroizing;
 
@@ -53,6 +53,11 @@ impl MasterKey {
             }
             _ => Self::read(path),
         }
+    }
+
+    /// What the VM with this key seals its writable disk with.
+    pub(crate) fn disk_secret(&self, vm: Digest) -> Secret {
+        self.0.derive("tcx kept disk 1", &[&vm.0])
     }
 
     /// A random nonce, then AES-256-GCM. It opens only for the same `place`, so a row's secret

@@ -63,6 +63,9 @@ pub trait Tables {
         launch: Option<[u8; 32]>,
     ) -> Result<Option<Repeated>>;
     fn put_bind(&self, row: &BindRow) -> Result<()>;
+    fn receipt(&self, vm: Digest) -> Result<Option<Vec<u8>>>;
+    /// Records that `later` has the disk of `earlier`. False if another VM has had it.
+    fn resume_disk(&self, earlier: Digest, later: Digest) -> Result<bool>;
 
     fn append(&self, event: &Event) -> Result<()>;
     /// At most `limit` events after the one numbered `after`, with their numbers.

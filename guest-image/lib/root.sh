@@ -16,6 +16,7 @@ build_root_files() {
     mkdir "$out"/{proc,sys,dev,run,tmp}
     [[ $2 == agent ]] || return 0
     copy_programs "$(tools_root)" "$out" /usr/bin/crun
+    install "$(tools_root)/usr/bin/tini-static" "$out/usr/bin/tini"
     mkdir -p "$out/usr/share/tcx/blank"
     in_tools_root in="$TCX_CHECKOUT/guest-image" out="$out" -- \
         /mnt/in/blank-disks /mnt/out/usr/share/tcx/blank

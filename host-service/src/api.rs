@@ -133,9 +133,7 @@ impl host_server::Host for Api {
     async fn attach_disks(&self, request: Request<AttachDisksRequest>) -> Reply<Disks> {
         let request = request.into_inner();
         let vm = self.as_root().and_then(|fleet| fleet.running(&request.id));
-        reply(
-            uninterrupted(async move { vm?.attach_disks(&request.layers, request.writable_mib).await }).await,
-        )
+        reply(uninterrupted(async move { vm?.attach_disks(&request).await }).await)
     }
 
     async fn attach_network(&self, request: Request<AttachNetworkRequest>) -> Reply<Tap> {

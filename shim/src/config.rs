@@ -8,7 +8,7 @@ use serde::Deserialize;
 #[derive(Deserialize)]
 #[serde(default)]
 pub struct Config {
-    state_dir: PathBuf,
+    pub state_dir: PathBuf,
     run_dir: PathBuf,
 }
 

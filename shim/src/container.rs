@@ -3,11 +3,15 @@
 use std::{
     collections::HashMap,
     path::PathBuf,
-    sync::{Arc, Mutex, MutexGuard, PoisonError, atomic::AtomicBool},
+    sync::{
+        Arc, Mutex, MutexGuard, PoisonError,
+        atomic::{AtomicBool, AtomicU64},
+    },
     time::Duration,
 };
 
 use anyhow::Result;
+use tcx_proto::agent::Limits;
 use tokio::sync::watch;
 
 use crate::{
@@ -27,6 +31,9 @@ pub struct Container {
     pub pid: u32,
     pub first: Arc<Process>,
     pub is_paused: AtomicBool,
+    pub limits: tokio::sync::Mutex<Limits>,
+    /// As many as have been reported.
+    pub oom_kills: AtomicU64,
     /// Set to end the container without its agent's help.
     pub abandoned: watch::Sender<Option<Abandoned>>,
     /// Each process from `exec` holds a receiver until its exit is published. True tells it to stop waiting.
@@ -52,6 +59,8 @@ impl Container {
     pub fn new(bundle: PathBuf, plan: Plan, pid: u32, first: Process) -> Self {
         Self {
             bundle,
+            limits: plan.limits.clone().into(),
+            oom_kills: 0.into(),
             plan,
             pid,
             first: Arc::new(first),

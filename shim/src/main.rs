@@ -4,6 +4,7 @@
 mod bootstrap;
 mod config;
 mod container;
+mod disk;
 mod error;
 mod events;
 mod holder;
@@ -13,6 +14,7 @@ mod network;
 mod process;
 mod sandbox;
 mod service;
+mod shares;
 mod spec;
 mod stdio;
 mod vm;

@@ -3,6 +3,7 @@
 use std::sync::{Arc, atomic::Ordering::Relaxed};
 
 use async_trait::async_trait;
+use containerd_shim::util::convert_to_any;
 use containerd_shim_protos::{
     api::*,
     protobuf::MessageField,
@@ -164,11 +165,15 @@ impl Task for Service {
         Err(status(unimplemented("checkpoint")))
     }
 
-    async fn update(&self, _: &TtrpcContext, _: UpdateTaskRequest) -> Result<Empty> {
-        Err(status(unimplemented("update")))
+    async fn update(&self, _: &TtrpcContext, request: UpdateTaskRequest) -> Result<Empty> {
+        transition(self.0.clone().update(request.id, request.resources.value.clone()))
+            .await
+            .map(|()| Empty::new())
     }
 
-    async fn stats(&self, _: &TtrpcContext, _: StatsRequest) -> Result<StatsResponse> {
-        Err(status(unimplemented("stats")))
+    async fn stats(&self, _: &TtrpcContext, request: StatsRequest) -> Result<StatsResponse> {
+        let metrics = self.0.metrics(&request.id).await.map_err(status)?;
+        let stats = convert_to_any(Box::new(metrics)).map_err(|error| status(error.into()))?;
+        Ok(StatsResponse { stats: MessageField::some(stats), ..Default::default() })
     }
 }

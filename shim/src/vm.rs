@@ -9,7 +9,7 @@ use anyhow::{Result, bail};
 use tcx_client::{Agent, Identity, Route, host};
 use tcx_pki::{Code, Refusal};
 use tcx_proto::{
-    agent::{Exit, ProcessId, Stdio, request::Call, response::Answer},
+    agent::{Exit, Open, ProcessId, Stdio, request::Call, response::Answer},
     host::{
         AcquireRequest, AttachDisksRequest, AttachNetworkRequest, Disks, LabelRequest, Labels, VmId,
         attach_disks_request::Layer,
@@ -31,6 +31,7 @@ pub struct Vm {
     socket: PathBuf,
     agent: Agent,
     is_owned: bool,
+    sizes: Sizes,
     end: watch::Receiver<Option<Refusal>>,
     _watcher: JoinSet<()>,
 }
@@ -59,11 +60,17 @@ impl Vm {
             end_with_caller: true,
         };
         // The Host Service's boot timeout is the deadline.
-        host::local(socket)
+        let acquired = host::local(socket)
             .await?
             .acquire(request)
             .await
-            .map_err(|status| refusal_of(status).context("cannot start the VM"))?;
+            .map_err(|status| match tcx_proto::is_answer(&status) {
+                true => refusal_of(status).context("cannot start the VM"),
+                false => refusal_of(status).context(
+                    "the Host Service ended as it started the VM; start the container again when it is back",
+                ),
+            })?
+            .into_inner();
 
         let route = Route::local(socket, id);
         let agent = owner
@@ -77,9 +84,17 @@ impl Vm {
             socket: socket.into(),
             agent,
             is_owned: owner.is_some(),
+            sizes: Sizes { memory_mib: acquired.memory_mib, vcpus: acquired.vcpus, ..sizes },
             end,
             _watcher: watcher,
         })
+    }
+
+    /// If the Host Service is away, it ends the VM when it finds the shim gone.
+    pub async fn release(&self) {
+        if let Err(error) = release(&self.socket, &self.id).await {
+            tracing::warn!("{error:#}");
+        }
     }
 
     /// Whether the shim calls as the VM's owner.
@@ -87,8 +102,18 @@ impl Vm {
         self.is_owned
     }
 
-    pub async fn attach_disks(&self, layers: Vec<Layer>, writable_mib: u32) -> Result<Disks> {
-        let request = AttachDisksRequest { id: self.id.clone(), layers, writable_mib };
+    /// With the host's defaults filled in.
+    pub fn sizes(&self) -> Sizes {
+        self.sizes
+    }
+
+    pub async fn attach_disks(&self, layers: Vec<Layer>, writable_path: String) -> Result<Disks> {
+        let request = AttachDisksRequest {
+            id: self.id.clone(),
+            layers,
+            writable_mib: self.sizes.disk_mib,
+            writable_path,
+        };
         self.unless_ended(async { ask(HOST, host::local(&self.socket).await?.attach_disks(request)).await })
             .await
     }
@@ -114,13 +139,18 @@ impl Vm {
         Ok(())
     }
 
-    /// Any call to the agent but `Wait`.
+    /// A call to the agent, for which somebody is waiting.
     pub async fn call(&self, call: Call) -> Result<Option<Answer>> {
         self.unless_ended(deadline(AGENT_TIMEOUT, "the VM's agent", self.agent.call(call))).await
     }
 
+    /// One that is made however long the agent is out of reach.
+    pub async fn call_patiently(&self, call: Call) -> Result<Option<Answer>> {
+        self.persist(|| self.agent.call(call.clone())).await
+    }
+
     pub async fn wait(&self, process: &ProcessId) -> Result<Exit> {
-        match self.persist(|| self.agent.call(Call::Wait(process.clone()))).await? {
+        match self.call_patiently(Call::Wait(process.clone())).await? {
             Some(Answer::Exit(exit)) => Ok(exit),
             _ => bail!("the VM's agent gave no exit status"),
         }
@@ -128,6 +158,10 @@ impl Vm {
 
     pub async fn stream(&self, process: &ProcessId, stdio: Stdio, endpoint: &Endpoint) -> Result<()> {
         self.persist(|| self.agent.stream(process.clone(), stdio, endpoint)).await
+    }
+
+    pub async fn join(&self, open: Open, endpoint: &Endpoint) -> Result<()> {
+        self.persist(|| self.agent.join(open.clone(), endpoint)).await
     }
 
     pub async fn ended(&self) -> Refusal {
@@ -143,7 +177,8 @@ impl Vm {
         self.unless_ended(async {
             loop {
                 match attempt().await {
-                    Err(refusal) if refusal.code == Code::Unavailable => {
+                    // The VM renews its certificate when the Deploy Service is back.
+                    Err(refusal) if matches!(refusal.code, Code::Unavailable | Code::ExpiredCertificate) => {
                         tokio::time::sleep(RETRY_PAUSE).await
                     }
                     result => return result,

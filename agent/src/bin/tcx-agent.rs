@@ -3,5 +3,6 @@
 use tcx_guest::{hardware::Hardware, pid1};
 
 fn main() {
+    tcx_agent::run_tool();
     pid1::run(|_| Ok(Box::new(Hardware::open()?)), tcx_agent::main)
 }

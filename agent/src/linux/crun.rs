@@ -2,7 +2,7 @@
 
 use std::{
     fs,
-    os::unix::process::CommandExt,
+    os::{fd::AsRawFd, unix::process::CommandExt},
     process::{Command, Stdio},
     sync::Arc,
 };
@@ -15,6 +15,10 @@ use super::{
     Doing, filter,
     reaper::{Reaper, ended},
 };
+
+/// With this option, the process that crun starts has the agent's executable at [`OWN_PROGRAM`].
+pub const PASS_OWN_PROGRAM: &str = "--preserve-fds=1";
+pub const OWN_PROGRAM: &str = "/proc/self/fd/3";
 
 /// What may be said of a failure to anyone, in the words that Docker picks its exit code by.
 const CAUSES: [(&str, &str); 5] = [
@@ -54,6 +58,17 @@ impl Crun {
         let filter = self.filter.clone();
         // SAFETY: between fork and exec the closure makes one system call, and allocates nothing.
         unsafe { command.pre_exec(move || filter::apply(&filter)) };
+
+        if arguments.contains(&PASS_OWN_PROGRAM) {
+            let program = fs::File::open("/proc/self/exe").map_err(|e| Failure(e.to_string()))?;
+            // SAFETY: as above. Descriptor 3 is the runtime's, which the child would close anyway.
+            unsafe {
+                command.pre_exec(move || match libc::dup2(program.as_raw_fd(), 3) {
+                    3 => Ok(()),
+                    _ => Err(std::io::Error::last_os_error()),
+                })
+            };
+        }
 
         let child = command.spawn().map_err(|e| Failure(format!("cannot run crun: {e}")))?;
         drop(command);

@@ -1,67 +1,180 @@
 //! The sandbox's network, which is the guest's own: the agent uses only vsock.
+//!
+//! The VM's one card is kept in a namespace apart. Each of the sandbox's interfaces is a macvlan on
+//! it, so they come and go with no hot-plug, and the host tells them apart by their MAC addresses.
 
-use std::net::IpAddr;
+use std::{
+    collections::BTreeMap,
+    fs::{self, File},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr},
+    os::fd::AsRawFd,
+};
 
 use futures_util::TryStreamExt;
-use rtnetlink::{Handle, LinkUnspec, RouteMessageBuilder, packet_route::route::RouteScope};
+use rtnetlink::{
+    AddressMessageBuilder, Handle, LinkMacVlan, LinkUnspec, RouteMessageBuilder,
+    packet_route::{
+        link::MacVlanMode,
+        route::{RouteMessage, RouteScope},
+    },
+};
+use rustix::thread::{UnshareFlags, unshare_unsafe};
 use tcx_pki::{Result, refusal, require};
 use tcx_proto::{
-    agent::{Interface, Prefix},
+    agent::{Interface, Prefix, Route},
     required,
 };
 
 use super::Doing;
 
-const MAX_ENTRIES: usize = 256;
+const CARD: &str = "eth0";
 
-pub async fn configure(interface: Option<&Interface>) -> Result<()> {
-    let (connection, netlink, _) = rtnetlink::new_connection().doing("open netlink")?;
-    let apply = async {
-        let loopback = LinkUnspec::new_with_index(index(&netlink, "lo").await?).up().build();
-        netlink.link().set(loopback).execute().await.doing("raise its loopback")?;
-        match interface {
-            Some(interface) => raise(&netlink, interface).await,
-            None => Ok(()),
-        }
-    };
-    tokio::select! { result = apply => result, () = connection => Err(refusal!(GuestFailed, "the guest's netlink socket closed")) }
+pub struct Network {
+    sandbox: Handle,
+    /// In the card's namespace, which this keeps in being.
+    hidden: Handle,
+    card: u32,
+    card_mtu: u32,
+    /// By name, with their indices, as far as they have been applied.
+    present: BTreeMap<String, (u32, Interface)>,
 }
 
-async fn raise(netlink: &Handle, interface: &Interface) -> Result<()> {
-    require!(
-        interface.addresses.len() + interface.routes.len() <= MAX_ENTRIES,
-        Malformed,
-        "the interface has too many addresses and routes"
-    );
-    let index = index(netlink, "eth0").await?;
-    // The host's side has checked the addresses already, and a container should not wait for it.
-    std::fs::write("/proc/sys/net/ipv6/conf/eth0/accept_dad", "0")
-        .doing("turn off duplicate address detection")?;
-    let link =
-        LinkUnspec::new_with_index(index).address(interface.mac.clone()).mtu(interface.mtu).up().build();
-    netlink.link().set(link).execute().await.doing("raise eth0")?;
-    for address in &interface.addresses {
-        let (address, length) = prefix(address)?;
-        netlink.address().add(index, address, length).replace().execute().await.doing("add an address")?;
+impl Network {
+    /// With loopback alone.
+    pub async fn new() -> Result<Self> {
+        let sandbox = netlink().doing("open netlink")?;
+        let loopback = LinkUnspec::new_with_index(index(&sandbox, "lo").await?).up().build();
+        sandbox.link().set(loopback).execute().await.doing("raise its loopback")?;
+        // Every interface hears the broadcasts of all, and must answer only for its own addresses.
+        set("ipv4/conf/default/arp_ignore", true)?;
+        // The host's side has checked the addresses already, and a container should not wait for it.
+        set("ipv6/conf/default/accept_dad", false)?;
+
+        let (hidden, namespace) = super::blocking(hidden_namespace).await?;
+        let moved = LinkUnspec::new_with_name(CARD).setns_by_fd(namespace.as_raw_fd()).build();
+        sandbox.link().set(moved).execute().await.doing("hide its network card")?;
+        Ok(Self { card: index(&hidden, CARD).await?, card_mtu: 0, sandbox, hidden, present: BTreeMap::new() })
     }
 
-    // A gateway must be reachable before a route can use it.
-    let mut routes: Vec<_> = interface.routes.iter().collect();
-    routes.sort_by_key(|route| !route.gateway.is_empty());
-    for route in routes {
-        let (destination, length) = prefix(required(route.destination.as_ref(), "destination")?)?;
-        let message = RouteMessageBuilder::<IpAddr>::new()
-            .destination_prefix(destination, length)
-            .doing("read a route")?
-            .output_interface(index);
-        let message = if route.gateway.is_empty() {
-            message.scope(RouteScope::Link)
-        } else {
-            message.gateway(address(&route.gateway)?).doing("read a route")?
-        };
-        netlink.route().add(message.build()).replace().execute().await.doing("add a route")?;
+    /// Changes only what differs, so connections and the container's own changes are left alone.
+    pub async fn apply(&mut self, wanted: &[Interface]) -> Result<()> {
+        for (name, (index, present)) in self.present.clone() {
+            let is_same =
+                |new: &&Interface| (&new.name, &new.mac, new.mtu) == (&name, &present.mac, present.mtu);
+            // The container may have removed any of these itself.
+            match wanted.iter().find(is_same) {
+                Some(new) => self.remove_surplus(index, &present, new).await?,
+                None => {
+                    let _ = self.sandbox.link().del(index).execute().await;
+                    self.present.remove(&name);
+                }
+            }
+        }
+        for interface in wanted {
+            let index = match self.present.get(&interface.name) {
+                Some((_, present)) if present == interface => continue,
+                Some((index, _)) => *index,
+                None => self.add(interface).await?,
+            };
+            self.fill(index, interface).await?;
+            self.present.insert(interface.name.clone(), (index, interface.clone()));
+        }
+        Ok(())
     }
-    Ok(())
+
+    async fn add(&mut self, Interface { name, mac, mtu, .. }: &Interface) -> Result<u32> {
+        if *mtu > self.card_mtu {
+            let card = LinkUnspec::new_with_index(self.card).mtu(*mtu).up().build();
+            self.hidden.link().set(card).execute().await.doing("raise its network card")?;
+            self.card_mtu = *mtu;
+        }
+        let link = LinkMacVlan::new(name, self.card, MacVlanMode::Private)
+            .address(mac.clone())
+            .mtu(*mtu)
+            .setns_by_pid(1);
+        self.hidden.link().add(link.build()).execute().await.doing(&format!("add {name}"))?;
+        let index = index(&self.sandbox, name).await?;
+        let bare = Interface { name: name.clone(), mac: mac.clone(), mtu: *mtu, ..Interface::default() };
+        self.present.insert(name.clone(), (index, bare));
+        Ok(index)
+    }
+
+    async fn fill(&self, index: u32, interface: &Interface) -> Result<()> {
+        let Interface { name, addresses, routes, without_ipv6, .. } = interface;
+        // Below IPv6's least MTU there is no such setting.
+        let ipv6 = set(&format!("ipv6/conf/{name}/disable_ipv6"), *without_ipv6);
+        ipv6.or_else(|failure| if *without_ipv6 { Ok(()) } else { Err(failure) })?;
+        let netlink = &self.sandbox;
+        netlink
+            .link()
+            .set(LinkUnspec::new_with_index(index).up().build())
+            .execute()
+            .await
+            .doing("raise an interface")?;
+        for address in addresses {
+            let (address, length) = prefix(address)?;
+            netlink
+                .address()
+                .add(index, address, length)
+                .replace()
+                .execute()
+                .await
+                .doing("add an address")?;
+        }
+        // A gateway must be reachable before a route can use it.
+        let mut routes: Vec<_> = routes.iter().collect();
+        routes.sort_by_key(|route| !route.gateway.is_empty());
+        for wanted in routes {
+            netlink.route().add(route(index, wanted)?).replace().execute().await.doing("add a route")?;
+        }
+        Ok(())
+    }
+
+    async fn remove_surplus(&self, index: u32, old: &Interface, new: &Interface) -> Result<()> {
+        for surplus in old.routes.iter().filter(|route| !new.routes.contains(route)) {
+            let _ = self.sandbox.route().del(route(index, surplus)?).execute().await;
+        }
+        for surplus in old.addresses.iter().filter(|address| !new.addresses.contains(address)) {
+            let message = match prefix(surplus)? {
+                (IpAddr::V4(address), length) => {
+                    AddressMessageBuilder::<Ipv4Addr>::new().index(index).address(address, length).build()
+                }
+                (IpAddr::V6(address), length) => {
+                    AddressMessageBuilder::<Ipv6Addr>::new().index(index).address(address, length).build()
+                }
+            };
+            let _ = self.sandbox.address().del(message).execute().await;
+        }
+        Ok(())
+    }
+}
+
+/// A new namespace without IPv6, which would have the card itself speak, and a socket in it.
+fn hidden_namespace() -> Result<(Handle, File)> {
+    let runtime = tokio::runtime::Handle::current();
+    let make = move || {
+        let _runtime = runtime.enter();
+        // SAFETY: only unsharing the descriptor table is unsafe, and this does not.
+        unsafe { unshare_unsafe(UnshareFlags::NEWNET) }.doing("make a network namespace")?;
+        set("ipv6/conf/default/disable_ipv6", true)?;
+        Ok((
+            netlink().doing("open netlink")?,
+            File::open("/proc/thread-self/ns/net").doing("open a namespace")?,
+        ))
+    };
+    // On a thread that ends, and not one of the pool's.
+    std::thread::spawn(make).join().map_err(|_| refusal!(Internal, "a thread panicked"))?
+}
+
+fn netlink() -> std::io::Result<Handle> {
+    let (connection, handle, _) = rtnetlink::new_connection()?;
+    tokio::spawn(connection);
+    Ok(handle)
+}
+
+fn set(setting: &str, value: bool) -> Result<()> {
+    fs::write(format!("/proc/sys/net/{setting}"), u8::from(value).to_string())
+        .doing(&format!("set {setting}"))
 }
 
 async fn index(netlink: &Handle, name: &str) -> Result<u32> {
@@ -74,6 +187,20 @@ async fn index(netlink: &Handle, name: &str) -> Result<u32> {
         .await
         .doing(&format!("find {name}"))?;
     Ok(link.ok_or_else(|| refusal!(GuestFailed, "the guest has no {name}"))?.header.index)
+}
+
+fn route(index: u32, route: &Route) -> Result<RouteMessage> {
+    let (destination, length) = prefix(required(route.destination.as_ref(), "destination")?)?;
+    let message = RouteMessageBuilder::<IpAddr>::new()
+        .destination_prefix(destination, length)
+        .doing("read a route")?
+        .output_interface(index);
+    let message = if route.gateway.is_empty() {
+        message.scope(RouteScope::Link)
+    } else {
+        message.gateway(address(&route.gateway)?).doing("read a route")?
+    };
+    Ok(message.build())
 }
 
 fn prefix(prefix: &Prefix) -> Result<(IpAddr, u8)> {

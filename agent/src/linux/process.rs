@@ -1,10 +1,10 @@
 //! A container under crun, and its processes.
 
 use std::{
+    collections::BTreeMap,
     fs,
     os::{fd::OwnedFd, unix::net::UnixListener},
     sync::Arc,
-    time::Duration,
 };
 
 use async_trait::async_trait;
@@ -14,19 +14,18 @@ use rustix::{
 };
 use tcx_pki::{Result, refusal, require};
 use tcx_policy::{Layout, Plan};
-use tcx_transport::{CALL_TIMEOUT, deadline};
+use tcx_proto::agent::{Limits, Usage};
 use zeroize::Zeroizing;
 
 use super::{
     Doing, SANDBOX_DIR, blocking,
-    crun::{Crun, silent},
+    cgroup::Cgroup,
+    crun::{Crun, OWN_PROGRAM, PASS_OWN_PROGRAM, silent},
     reaper::{Status, ended},
     rootfs::Rootfs,
     stdio,
 };
 use crate::{Pipes, Process};
-
-const FREEZE_POLL: Duration = Duration::from_millis(5);
 
 pub struct Running {
     bundle: Bundle,
@@ -42,7 +41,9 @@ pub struct Running {
 struct Bundle {
     crun: Crun,
     name: String,
+    cgroup: Cgroup,
     rootfs: Arc<Rootfs>,
+    sysctls: BTreeMap<String, String>,
     confide: bool,
 }
 
@@ -54,7 +55,15 @@ impl Running {
         plan: &Plan,
         confide: bool,
     ) -> Result<(Self, Pipes)> {
-        let bundle = Bundle { crun, name: format!("container{number}"), rootfs: Arc::new(rootfs), confide };
+        let name = format!("container{number}");
+        let bundle = Bundle {
+            crun,
+            cgroup: Cgroup::new(&name),
+            name,
+            sysctls: plan.sysctls().clone(),
+            rootfs: Arc::new(rootfs),
+            confide,
+        };
         let created = Self::create_in(bundle.clone(), plan).await;
         if created.is_err() {
             let _ = bundle.remove().await;
@@ -64,7 +73,8 @@ impl Running {
 
     async fn create_in(bundle: Bundle, plan: &Plan) -> Result<(Self, Pipes)> {
         bundle.write_spec(plan).await?;
-        Self::spawn(bundle, &["create", "--no-new-keyring"], plan, true).await
+        let created = Self::spawn(bundle.clone(), &["create", "--no-new-keyring"], plan, true).await?;
+        bundle.cgroup.limit(&Limits::default()).map(|()| created)
     }
 
     /// Runs a command of crun's that leaves a process behind. One runs at a time, so they share their files.
@@ -86,6 +96,11 @@ impl Running {
             bundle.crun(&arguments, its_ends).await?;
             (None, pipes)
         };
+        let pipes = if plan.shares.is_empty() {
+            pipes
+        } else {
+            stdio::apart(pipes).doing("carry the container's pipes")?
+        };
         let pid =
             fs::read_to_string(format!("{}/pid", bundle.rootfs.bundle)).doing("read the container's pid")?;
         let pid = pid
@@ -101,6 +116,16 @@ impl Running {
 #[async_trait]
 impl Process for Running {
     async fn start(&self) -> Result<()> {
+        // They are of the sandbox's namespaces, which are the agent's, and may be of an interface.
+        for (name, value) in &self.bundle.sysctls {
+            let set = fs::write(format!("/proc/sys/{}", name.replace('.', "/")), value);
+            // Docker takes "no such file or directory" for a missing command.
+            set.map_err(|e| e.kind()).doing(&if self.bundle.confide {
+                format!("set {name}")
+            } else {
+                "set a sysctl".into()
+            })?;
+        }
         self.bundle.crun(&["start"], silent()).await
     }
 
@@ -115,14 +140,8 @@ impl Process for Running {
         }
         let mut pids = vec![self.pid.as_raw_pid()];
         if all && self.is_first {
-            let members = fs::read_to_string(format!("/sys/fs/cgroup/{}/cgroup.procs", self.bundle.name))
-                .doing("list the container's processes")?;
-            pids.extend(
-                members
-                    .lines()
-                    .filter_map(|pid| pid.parse().ok())
-                    .filter(|pid: &i32| *pid > 1 && *pid != self.pid.as_raw_pid()),
-            );
+            let members = self.bundle.cgroup.members()?.into_iter();
+            pids.extend(members.filter(|pid| *pid > 1 && *pid != self.pid.as_raw_pid()));
         }
         for pid in pids {
             // SAFETY: kill(2) touches no memory. It fails only for a process that has just ended.
@@ -138,31 +157,39 @@ impl Process for Running {
             .doing("resize the terminal")
     }
 
-    async fn exec(&self, plan: &Plan) -> Result<(Box<dyn Process>, Pipes)> {
+    async fn exec(&self, plan: &Plan, is_tool: bool) -> Result<(Box<dyn Process>, Pipes)> {
         require!(!plan.args.is_empty(), Malformed, "the process has no command");
+        let (mut plan, mut command) = (plan.clone(), vec!["exec", "--detach", "--process=process.json"]);
+        if is_tool {
+            plan.args.insert(0, OWN_PROGRAM.into());
+            command.push(PASS_OWN_PROGRAM);
+        }
         let (rootfs, user) = (self.bundle.rootfs.clone(), plan.user.clone());
         let process = Zeroizing::new(plan.process(&blocking(move || rootfs.user(&user)).await?).to_string());
         fs::write(format!("{}/process.json", self.bundle.rootfs.bundle), &*process)
             .doing("write the process's spec")?;
-        let (running, pipes) =
-            Self::spawn(self.bundle.clone(), &["exec", "--detach", "--process=process.json"], plan, false)
-                .await?;
+        let (running, pipes) = Self::spawn(self.bundle.clone(), &command, &plan, false).await?;
         Ok((Box::new(running), pipes))
     }
 
     async fn freeze(&self, frozen: bool) -> Result<()> {
-        let (cgroup, state) = (format!("/sys/fs/cgroup/{}", self.bundle.name), u8::from(frozen));
-        fs::write(format!("{cgroup}/cgroup.freeze"), state.to_string()).doing("freeze the container")?;
-        let settled = async {
-            while !fs::read_to_string(format!("{cgroup}/cgroup.events"))
-                .doing("watch the container")?
-                .contains(&format!("frozen {state}"))
-            {
-                tokio::time::sleep(FREEZE_POLL).await;
-            }
-            Ok(())
-        };
-        deadline(CALL_TIMEOUT, "the container to freeze", settled).await
+        self.bundle.cgroup.freeze(frozen).await
+    }
+
+    fn limit(&self, limits: &Limits) -> Result<()> {
+        self.bundle.cgroup.limit(limits)
+    }
+
+    fn usage(&self) -> Result<Usage> {
+        self.bundle.cgroup.usage()
+    }
+
+    fn oom_kills(&self) -> u64 {
+        self.bundle.cgroup.oom_kills()
+    }
+
+    async fn oom_kills_above(&self, seen: u64) -> Result<u64> {
+        self.bundle.cgroup.oom_kills_above(seen).await
     }
 
     async fn delete(&self) -> Result<()> {
@@ -190,6 +217,8 @@ impl Bundle {
             cgroup: &format!("/{}", self.name),
             sandbox_files: SANDBOX_DIR,
             volumes: &volumes,
+            shares: &self.rootfs.shares,
+            init: "/usr/bin/tini",
         };
         let spec = Zeroizing::new(plan.spec(&user, &layout).to_string());
         fs::write(format!("{}/config.json", self.rootfs.bundle), &*spec).doing("write the container's spec")

@@ -18,10 +18,10 @@ use rustix::{
         fsconfig_set_string, fsmount, fsopen, move_mount, unmount,
     },
 };
-use tcx_pki::Result;
+use tcx_pki::{Name, Result};
 use tcx_policy::User;
 
-use super::{Doing, writable};
+use super::{Doing, share, writable};
 
 const MAX_ACCOUNTS: u64 = 8 << 20;
 
@@ -29,19 +29,26 @@ pub struct Rootfs {
     /// The OCI bundle, in memory.
     pub bundle: String,
     pub path: String,
+    /// Where each of the host's shares is mounted.
+    pub shares: Vec<String>,
+    /// By the container's name in the grant, by which a later VM finds them.
     changes: String,
 }
 
 impl Rootfs {
     /// `lower` is topmost first.
-    pub fn mount(number: u64, lower: &[String]) -> Result<Self> {
+    pub fn mount(number: u64, name: &Name, lower: &[String], shares: &[OwnedFd]) -> Result<Self> {
         let bundle = format!("/run/bundles/{number}");
         let rootfs = Self {
             path: format!("{bundle}/rootfs"),
+            shares: (0..shares.len()).map(|share| format!("{bundle}/share{share}")).collect(),
             bundle,
-            changes: format!("{}/{number}", writable::DIRECTORY),
+            changes: format!("{}/changes-{name}", writable::DIRECTORY),
         };
         rootfs.stack(lower).inspect_err(|_| rootfs.remove()).doing("stack the image's layers")?;
+        let mounted =
+            shares.iter().zip(&rootfs.shares).try_for_each(|(connection, at)| share::mount(connection, at));
+        mounted.inspect_err(|_| rootfs.remove()).doing("mount the host's files")?;
         Ok(rootfs)
     }
 
@@ -66,19 +73,21 @@ impl Rootfs {
         Ok(make().doing("make the container's working directory or a volume")?.to_string_lossy().into())
     }
 
-    /// Unmounts the root and frees what it took of the writable disk.
+    /// What the container wrote stays on the writable disk.
     pub fn remove(&self) {
-        if matches!(unmount(&self.path, UnmountFlags::DETACH), Ok(()) | Err(Errno::INVAL | Errno::NOENT)) {
+        let is_gone =
+            |path| matches!(unmount(path, UnmountFlags::DETACH), Ok(()) | Err(Errno::INVAL | Errno::NOENT));
+        if self.shares.iter().chain([&self.path]).all(is_gone) {
             let _ = fs::remove_dir_all(&self.bundle);
-            let _ = fs::remove_dir_all(&self.changes);
         }
     }
 
     fn stack(&self, lower: &[String]) -> io::Result<()> {
         let [upper, work, empty] = ["upper", "work", "empty"].map(|name| format!("{}/{name}", self.changes));
+        let is_new = !Path::new(&upper).exists();
         [&self.path, &upper, &work, &empty].into_iter().try_for_each(fs::create_dir_all)?;
         // The root directory itself is always the upper one.
-        if let Some(top) = lower.first().map(fs::metadata).transpose()? {
+        if let Some(top) = lower.first().filter(|_| is_new).map(fs::metadata).transpose()? {
             chown(&upper, Some(top.uid()), Some(top.gid()))?;
             fs::set_permissions(&upper, top.permissions())?;
         }

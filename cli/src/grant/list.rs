@@ -23,19 +23,18 @@ pub struct Command {
 }
 
 pub async fn run(command: &Command, deploy: &Deploy) -> Result<()> {
-    let (grants, now) = (deploy.grants().await?, deploy.now().await?);
-    let mut out = io::stdout();
+    let (grants, mut out) = (deploy.grants().await?, io::stdout());
+    if command.quiet {
+        let mut standing = grants.iter().filter(|record| !record.revoked);
+        return Ok(standing.try_for_each(|record| writeln!(out, "{}", record.policy.id()))?);
+    }
+    let now = deploy.now().await?;
     if command.json {
         writeln!(
             out,
             "{:#}",
             grants.iter().map(|record| as_json(record, now)).collect::<serde_json::Value>()
         )?;
-    } else if command.quiet {
-        grants
-            .iter()
-            .filter(|record| !record.revoked)
-            .try_for_each(|record| writeln!(out, "{}", record.policy.id()))?;
     } else {
         table::write(
             out,
@@ -50,7 +49,7 @@ pub fn state(record: &GrantRecord, now: Time) -> &'static str {
     match &record.policy {
         _ if record.revoked => "revoked",
         policy if policy.is_expired(now) => "expired",
-        policy if policy.terms().max_binds.is_some_and(|most| record.binds >= most) => "exhausted",
+        policy if policy.is_exhausted(record.binds) => "exhausted",
         _ => ACTIVE,
     }
 }

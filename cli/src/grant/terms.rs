@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use tcx_client::Identity;
 use tcx_image::Location;
 use tcx_pki::{Digest, Name};
-use tcx_policy::{ContainerGrant, Logs, Terms, Tmpfs, Ulimit, capabilities, signals};
+use tcx_policy::{ContainerGrant, Logs, Share, Terms, Tmpfs, Ulimit, capabilities, signals};
 
 use super::Expiry;
 
@@ -60,6 +60,12 @@ pub struct Request {
     /// A resource limit; -1 is none
     #[arg(long, value_name = "NAME=SOFT[:HARD]", value_parser = Ulimit::parse, help_heading = CONTAINER)]
     ulimit: Vec<(String, Ulimit)>,
+    /// Run an init as the first process, which passes signals on and collects orphans
+    #[arg(long, help_heading = CONTAINER)]
+    init: bool,
+    /// A setting of the kernel's
+    #[arg(long, value_name = "NAME=VALUE", value_parser = sysctl, help_heading = CONTAINER)]
+    sysctl: Vec<(String, String)>,
     /// Add to Docker's default capabilities
     #[arg(long, value_name = "NAME", help_heading = CONTAINER)]
     cap_add: Vec<String>,
@@ -85,6 +91,9 @@ pub struct Request {
     /// Run this command, such as a health check, and learn only its status: a JSON array, or a line for /bin/sh -c
     #[arg(long, value_name = "COMMAND", value_parser = command, help_heading = HOST)]
     exec: Vec<Command>,
+    /// Mount its own files here, with `docker run -v`: read-only unless `rw`; with `trusted`, their programs run and their links are followed
+    #[arg(long, value_name = "PATH[:OPTIONS]", value_parser = Share::parse, help_heading = HOST)]
+    share: Vec<(String, Share)>,
     /// Choose this variable's value
     #[arg(long, value_name = "NAME", help_heading = HOST)]
     host_env: Vec<String>,
@@ -152,6 +161,9 @@ impl Request {
             exec: self.exec.iter().cloned().collect(),
             tmpfs: shm.into_iter().chain(self.tmpfs.iter().cloned()).collect(),
             ulimits: self.ulimit.iter().cloned().collect(),
+            init: self.init,
+            sysctls: self.sysctl.iter().cloned().collect(),
+            shares: self.share.iter().cloned().collect(),
             ..ContainerGrant::new(image)
         })
     }
@@ -160,6 +172,11 @@ impl Request {
 fn tmpfs(text: &str) -> Result<(String, Tmpfs)> {
     let (path, options) = text.split_once(':').unwrap_or((text, ""));
     Ok((path.trim_end_matches('/').into(), options.parse()?))
+}
+
+fn sysctl(text: &str) -> Result<(String, String)> {
+    let (name, value) = text.split_once('=').context("write NAME=VALUE")?;
+    Ok((name.into(), value.into()))
 }
 
 /// In a Dockerfile's two forms.
@@ -185,7 +202,7 @@ fn with_value(variable: &str) -> Result<String> {
 fn private_volume(path: &str) -> Result<String> {
     anyhow::ensure!(
         !path.contains(':'),
-        "--volume {path}: a grant cannot name the host's files; give only the path in the container"
+        "--volume {path}: a grant cannot name the host's files; give only the path in the container, or use --share PATH to let the host mount its files there"
     );
     Ok(path.into())
 }
@@ -233,6 +250,9 @@ mod tests {
             "--max-binds 0",
             "--tmpfs /a:bind",
             "--shm-size half",
+            "--share /host:/data",
+            "--share data",
+            "--sysctl net.x",
             "--ulimit nofile",
             r#"--exec ["a""#,
             "sh",

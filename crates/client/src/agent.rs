@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use futures_util::StreamExt;
-use tcx_pki::{Code, Credential, PublicKey, Result, Role, require};
+use tcx_pki::{Code, Credential, Digest, PublicKey, Result, Role, require};
 use tcx_proto::{
     agent::{
         Frame, Open, ProcessId, Request, Stdio, agent_client::AgentClient, frame::Kind, request::Call,
@@ -61,6 +61,12 @@ impl Agent {
         Self(Arc::new(Inner { route, owner: Some(owner), control: Mutex::default() }))
     }
 
+    /// Meets the VM, and gives the id of its key. No later call reaches any other. `None` as host.
+    pub async fn peer(&self) -> Result<Option<Digest>> {
+        let Some(owner) = &self.0.owner else { return Ok(None) };
+        Ok(Some(owner.vm.get_or_try_init(|| owner.meet(&self.0.route)).await?.id()))
+    }
+
     /// Makes a call, again on a new connection if the old one breaks: calls are idempotent.
     /// It has no deadline, as `Wait` lasts as long as its process.
     pub async fn call(&self, call: Call) -> Result<Option<Answer>> {
@@ -84,10 +90,14 @@ impl Agent {
         }
     }
 
-    /// Joins `endpoint` to one of a process's streams, on a connection of its own, until the
-    /// stream is finished or refused.
+    /// As [`Self::join`], for one of a process's streams.
     pub async fn stream(&self, id: ProcessId, stdio: Stdio, endpoint: &Endpoint) -> Result<()> {
-        let open = Frame { kind: Some(Kind::Open(Open { id: Some(id), stdio: stdio.into() })) };
+        self.join(Open { id: Some(id), stdio: stdio.into(), ..Open::default() }, endpoint).await
+    }
+
+    /// Joins `endpoint` to a stream, on a connection of its own, until it is finished or refused.
+    pub async fn join(&self, open: Open, endpoint: &Endpoint) -> Result<()> {
+        let open = Frame { kind: Some(Kind::Open(open)) };
         let mut retry = Retry::default();
         loop {
             let mut client = self.redial(&mut retry).await?;
@@ -110,9 +120,7 @@ impl Agent {
     }
 
     async fn redial(&self, retry: &mut Retry) -> Result<AgentClient<Channel>> {
-        if let Some(owner) = &self.0.owner {
-            owner.vm.get_or_try_init(|| owner.meet(&self.0.route)).await?;
-        }
+        self.peer().await?;
         loop {
             match self.dial().await {
                 Err(refusal) if refusal.code == Code::Unavailable => retry.pause(refusal).await?,

@@ -2,7 +2,7 @@
 
 use tcx_layer::{Contents, ImageConfig, Layer, Manifest};
 use tcx_pki::{Envelope, Result};
-use tcx_policy::{ContainerGrant, ContainerRequest, Grant, Logs, Terms};
+use tcx_policy::{ContainerGrant, ContainerRequest, Grant, Logs, Share, Terms};
 use tcx_proto::common::{SecretBytes, Selector, selector::Choice};
 
 use crate::Identity;
@@ -48,6 +48,9 @@ impl Identity {
             groups,
             tmpfs,
             ulimits,
+            init,
+            sysctls,
+            shares,
             ..
         } = request;
         let container = ContainerGrant {
@@ -60,6 +63,12 @@ impl Identity {
             seccomp,
             tmpfs,
             ulimits,
+            init,
+            sysctls,
+            shares: shares
+                .iter()
+                .map(|(path, &writable)| (path.clone(), Share { writable, trusted: true }))
+                .collect(),
             ..ContainerGrant::new(Envelope::parse(&manifest)?.digest())
         };
         let terms = Terms {
@@ -73,10 +82,17 @@ impl Identity {
         Ok(OneOff {
             selector: Selector {
                 choice: Some(Choice::OneOff(self.credential.sign(&Grant::new(&terms, None)?)?)),
+                kept_disk: None,
             },
             manifest,
             key: (&unsigned.key(&self.secret)?).into(),
-            request: ContainerRequest { capabilities, stdin, terminal, ..ContainerRequest::default() },
+            request: ContainerRequest {
+                capabilities,
+                stdin,
+                terminal,
+                shares,
+                ..ContainerRequest::default()
+            },
         })
     }
 }

@@ -4,6 +4,7 @@
 #![forbid(unsafe_code)]
 
 pub mod block;
+mod closed;
 mod config;
 mod geometry;
 mod layer;
@@ -12,13 +13,16 @@ mod owner;
 mod table;
 mod writable;
 
+pub use closed::Closed;
 pub use config::ImageConfig;
 pub use geometry::{BLOCK, Geometry, Level, MAX_BLOCKS};
 pub use layer::{Kind, Layer};
 pub use manifest::{Contents, MAX_LAYERS, MAX_MANIFEST_BYTES, Manifest};
 pub use owner::OwnerSecret;
 pub use table::Table;
-pub use writable::{WRITABLE_SIZES_MIB, writable_disk_bytes, writable_tables, writable_tag_bytes};
+pub use writable::{
+    WRITABLE_SIZES_MIB, writable_disk_bytes, writable_store_bytes, writable_tables, writable_tag_bytes,
+};
 
 /// Where the signed manifest lies, relative to a sealed image's root on the host.
 pub const MANIFEST_PATH: &str = ".tcx/manifest";

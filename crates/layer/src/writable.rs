@@ -2,6 +2,8 @@
 //!
 //! A block that was never written has no valid tag, and fails to read. So the guest uses a
 //! snapshot of zeros, which reads from the encrypted store only what it has put there.
+//!
+//! The host's file holds that store, then room for the tags, and last the block of [`crate::Closed`].
 
 use tcx_pki::Secret;
 
@@ -20,28 +22,34 @@ const TAG: u64 = 16 + 12;
 const MIB: u64 = 1 << 20;
 
 /// The devices to create, in order, for a disk of `bytes` that reads as zeros at first. The
-/// last is called `name`. `disk` has [`writable_disk_bytes`]; `tags` is a zeroed RAM disk of at
-/// least [`writable_tag_bytes`].
+/// last is called `name`. `disk` has [`writable_disk_bytes`]; `tags` is a RAM disk of at least
+/// [`writable_tag_bytes`]. For a new disk it is zeroed, and the first block of the second device
+/// must be zeroed before the others are made.
 pub fn writable_tables(name: &str, disk: &str, tags: &str, bytes: u64, key: &Secret) -> Vec<Table> {
     let sectors = bytes / BLOCK * SECTORS_PER_BLOCK;
-    let store_sectors = writable_disk_bytes(bytes) / SECTOR;
+    let store_sectors = writable_store_bytes(bytes) / SECTOR;
 
     let parameters = format!("{disk} 0 {TAG} D 3 journal_sectors:256 meta_device:{tags} block_size:{BLOCK}");
     let integrity = Table::writable(format!("{name}-integrity"), store_sectors, "integrity", parameters);
     let parameters = crypt_parameters("capi:gcm(aes)-random", key.expose(), &integrity, TAG);
     let store = Table::writable(format!("{name}-store"), store_sectors, "crypt", parameters);
     let zero = Table::read_only(format!("{name}-zero"), sectors, "zero", String::new());
-    let parameters = format!("{} {} N {SECTORS_PER_BLOCK}", zero.path(), store.path());
+    let parameters = format!("{} {} P {SECTORS_PER_BLOCK}", zero.path(), store.path());
     vec![integrity, store, zero, Table::writable(name.into(), sectors, "snapshot", parameters)]
 }
 
-/// The size of the host's file. A non-persistent snapshot stores each block once and nothing
-/// else, so with this it cannot overflow, and a full file system gives ENOSPC.
+/// The size of the host's file.
 pub fn writable_disk_bytes(bytes: u64) -> u64 {
-    (bytes / MIB).saturating_add(2).saturating_mul(MIB)
+    writable_store_bytes(bytes) + writable_tag_bytes(bytes) + BLOCK
+}
+
+/// The snapshot stores each block once, and one more for each 256 of them. So with this it cannot
+/// overflow, and a full file system gives ENOSPC.
+pub fn writable_store_bytes(bytes: u64) -> u64 {
+    (bytes / MIB + bytes / 256 / MIB + 2).saturating_mul(MIB)
 }
 
 /// The least size of the RAM disk. It takes memory only for the blocks that are written.
 pub fn writable_tag_bytes(bytes: u64) -> u64 {
-    (writable_disk_bytes(bytes) / BLOCK * TAG).next_multiple_of(MIB) + MIB
+    (writable_store_bytes(bytes) / BLOCK * TAG).next_multiple_of(MIB) + MIB
 }

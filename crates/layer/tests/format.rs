@@ -7,7 +7,8 @@ use proptest::{prelude::*, test_runner::RngSeed};
 use serde_json::{Value, json};
 use tcx_layer::{
     BLOCK, Contents, Geometry, ImageConfig, Kind, Layer, MAX_BLOCKS, MAX_LAYERS, Manifest, OwnerSecret,
-    Table, WRITABLE_SIZES_MIB, block, writable_disk_bytes, writable_tables, writable_tag_bytes,
+    Table, WRITABLE_SIZES_MIB, block, writable_disk_bytes, writable_store_bytes, writable_tables,
+    writable_tag_bytes,
 };
 use tcx_pki::{Code, Digest, Secret};
 
@@ -142,14 +143,15 @@ fn a_writable_disk_has_room_for_every_block_and_tag() {
             "w-integrity rw 135168 integrity /dev/sdb 0 28 D 3 journal_sectors:256 meta_device:/dev/ram0 block_size:4096".into(),
             format!("w-store rw 135168 crypt capi:gcm(aes)-random {} 0 /dev/mapper/w-integrity 0 2 integrity:28:aead sector_size:4096", "1f".repeat(32)),
             "w-zero ro 131072 zero ".into(),
-            "w rw 131072 snapshot /dev/mapper/w-zero /dev/mapper/w-store N 8".into(),
+            "w rw 131072 snapshot /dev/mapper/w-zero /dev/mapper/w-store P 8".into(),
         ]
     );
     for bytes in WRITABLE_SIZES_MIB.map(|size| u64::from(size) << 20) {
-        assert!(writable_disk_bytes(bytes) > bytes);
+        assert!(writable_store_bytes(bytes) > bytes + bytes / 256 + 2 * BLOCK);
+        assert!(writable_disk_bytes(bytes) > writable_store_bytes(bytes) + writable_tag_bytes(bytes));
         assert!(
             writable_tag_bytes(bytes)
-                >= 272 * 512 + (writable_disk_bytes(bytes) / BLOCK * 28).next_multiple_of(64 << 10)
+                >= 272 * 512 + (writable_store_bytes(bytes) / BLOCK * 28).next_multiple_of(64 << 10)
         );
     }
 }

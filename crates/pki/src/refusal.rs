@@ -94,6 +94,7 @@ pub enum Code {
     NotGranted,
 
     BadLayer,
+    BadDisk,
     BadRecord,
 
     Firmware,

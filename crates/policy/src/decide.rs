@@ -27,7 +27,9 @@ pub enum Action<'a> {
         signer: &'a Name,
     },
     Attest,
+    /// Opening, bounding or closing it.
     AttachWritable,
+    /// Also answering its DNS queries.
     Configure,
     Create {
         container: &'a str,
@@ -64,6 +66,17 @@ pub enum Action<'a> {
     TouchOwners,
     /// The host could stop the whole VM anyway.
     Pause,
+    /// The host chose the VM's size, and can starve it anyway.
+    Limit,
+    /// Totals of time, memory, processes and disk traffic, and kills for want of memory.
+    Measure,
+    /// Serving the files that are mounted at `path`.
+    Share {
+        container: &'a str,
+        path: &'a str,
+    },
+    /// Copying files in or out, or listing processes.
+    RunTool,
     /// The output is already sealed if the grant says so.
     ReadOutput,
 }
@@ -95,6 +108,8 @@ pub fn decide(bound: Option<&Bound>, caller: &Caller, action: Action<'_>) -> Res
         | Action::Wait
         | Action::Delete
         | Action::Pause
+        | Action::Limit
+        | Action::Measure
         | Action::ReadOutput => {
             driven_by(bound, caller)?;
         }
@@ -140,6 +155,23 @@ pub fn decide(bound: Option<&Bound>, caller: &Caller, action: Action<'_>) -> Res
             {
                 return Err(refusal!(NotGranted, "grant {} does not allow {excess}", policy.id().short()));
             }
+        }
+        Action::Share { container, path } => {
+            let policy = driven_by(bound, caller)?;
+            require!(
+                policy.container(container)?.shares.contains_key(path),
+                NotGranted,
+                "grant {} does not allow the host's files at {path:?} (shares)",
+                policy.id().short()
+            );
+        }
+        Action::RunTool => {
+            driven_by(bound, caller)?;
+            require!(
+                *caller != Caller::Host,
+                NotGranted,
+                "only its owner may copy a container's files or list its processes"
+            );
         }
         Action::TouchOwners => {
             driven_by(bound, caller)?;

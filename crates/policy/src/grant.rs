@@ -8,7 +8,10 @@ use tcx_pki::{
     BoxPublic, Digest, Document, Domain, Name, Result, Role, Time, encoding::from_json, refusal, require,
 };
 
-use crate::{Tmpfs, Ulimit, capabilities};
+use crate::{
+    Share, Tmpfs, Ulimit, capabilities,
+    names::{check_mount_point, check_sysctl},
+};
 
 const MAX_BYTES: usize = 256 * 1024;
 const MAX_CONTAINERS: usize = 64;
@@ -106,6 +109,14 @@ pub struct ContainerGrant {
     /// By Docker's names.
     #[serde(default, skip_serializing_if = "is_default")]
     pub ulimits: BTreeMap<String, Ulimit>,
+    /// Whether the guest's own init is the first process.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub init: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub sysctls: BTreeMap<String, String>,
+    /// Where the host may mount its own files.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub shares: BTreeMap<String, Share>,
 }
 
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {
@@ -177,6 +188,11 @@ impl Policy {
         self.expires.is_some_and(|expires| now >= expires)
     }
 
+    /// Whether it allows no more starts after `binds` of them.
+    pub fn is_exhausted(&self, binds: u64) -> bool {
+        self.terms.max_binds.is_some_and(|most| binds >= most)
+    }
+
     /// The same terms, and so the same id, with another expiry.
     pub fn renewed(&self, expires: Option<Time>) -> Grant {
         Grant { version: Grant::VERSION, terms: self.document.clone(), expires }
@@ -240,6 +256,9 @@ impl ContainerGrant {
             exec: BTreeSet::new(),
             tmpfs: BTreeMap::new(),
             ulimits: BTreeMap::new(),
+            init: false,
+            sysctls: BTreeMap::new(),
+            shares: BTreeMap::new(),
         }
     }
 
@@ -266,7 +285,9 @@ impl ContainerGrant {
         for path in self.working_dir.iter().chain(&self.volumes) {
             require!(path.starts_with('/'), Malformed, "the path {path:?} must begin with '/'");
         }
-        self.tmpfs.keys().try_for_each(|path| Tmpfs::check_path(path))?;
+        self.tmpfs.keys().try_for_each(|path| check_mount_point("a tmpfs", path))?;
+        self.shares.keys().try_for_each(|path| check_mount_point("a share", path))?;
+        self.sysctls.keys().try_for_each(|name| check_sysctl(name))?;
         self.ulimits.iter().try_for_each(|(name, limit)| limit.check(name))?;
         self.capabilities.iter().try_for_each(|capability| capabilities::parse(capability).map(drop))
     }

@@ -13,16 +13,13 @@ pub fn with_own_localhost(hosts: &[u8]) -> Vec<u8> {
     for line in String::from_utf8_lossy(hosts).lines() {
         let mut words = line.split('#').next().unwrap_or_default().split_whitespace();
         let address = words.next().and_then(|address| address.parse::<IpAddr>().ok());
-        let names: Vec<_> = words.filter(|name| is_plain(name) && !is_loopbacks(name)).collect();
+        let names: Vec<_> =
+            words.filter(|name| crate::is_plain_name(name, 253) && !is_loopbacks(name)).collect();
         if let (Some(address), false) = (address, names.is_empty()) {
             file += &format!("{address}\t{}\n", names.join(" "));
         }
     }
     file.into()
-}
-
-fn is_plain(name: &str) -> bool {
-    name.len() <= 253 && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte))
 }
 
 fn is_loopbacks(name: &str) -> bool {

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 use tcx_layer::PLACEHOLDER_COMMAND;
 
-use crate::{ContainerGrant, Tmpfs, Ulimit};
+use crate::{ContainerGrant, Tmpfs, Ulimit, is_host_name};
 
 /// What Docker and containerd set when an image has no `PATH`, as a sealed one has not.
 pub(crate) const DEFAULT_PATH: &str = "PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
@@ -31,15 +31,14 @@ pub struct ContainerRequest {
     pub volumes: Vec<String>,
     pub tmpfs: BTreeMap<String, Tmpfs>,
     pub ulimits: BTreeMap<String, Ulimit>,
+    pub init: bool,
+    pub sysctls: BTreeMap<String, String>,
+    /// Whether each is writable. One that is left out is not mounted.
+    pub shares: BTreeMap<String, bool>,
 }
 
 pub(crate) fn name_of(variable: &str) -> &str {
     variable.split_once('=').map_or(variable, |(name, _)| name)
-}
-
-/// Whether `name` can be a host name, which the host always chooses.
-pub fn is_host_name(name: &str) -> bool {
-    name.len() <= 64 && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte))
 }
 
 impl ContainerRequest {
@@ -95,12 +94,29 @@ impl ContainerRequest {
                 self.ulimits.iter().all(|(name, limit)| grant.ulimits.get(name) == Some(limit)),
                 "these limits (ulimits); leave out --ulimit, and any default-ulimits of the daemon",
             ),
+            (
+                !self.init || grant.init,
+                "an init (init); leave out --init, or grant it with `tcx grant --init`",
+            ),
+            (
+                self.sysctls.iter().all(|(name, value)| grant.sysctls.get(name) == Some(value)),
+                "these kernel settings (sysctls); leave out --sysctl and --domainname",
+            ),
         ];
         checks
             .into_iter()
             .find(|(allowed, _)| !allowed)
             .map(|(_, excess)| excess.to_owned())
+            .or_else(|| self.excess_share(grant))
             .or_else(|| self.excess_variable(grant))
+    }
+
+    fn excess_share(&self, grant: &ContainerGrant) -> Option<String> {
+        self.shares.iter().find_map(|(path, &writable)| match grant.shares.get(path) {
+            None => Some(format!("the host's files at {path:?} (shares); leave the mount out, or grant it with `tcx grant --share`")),
+            Some(share) if writable && !share.writable => Some(format!("writing to the host's files at {path:?} (shares); mount them with `:ro`, or grant `--share PATH:rw`")),
+            Some(_) => None,
+        })
     }
 
     /// The same for a command that the host asks to run. The rest of the request is compared with the

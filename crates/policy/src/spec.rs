@@ -1,20 +1,24 @@
 //! The one OCI spec builder. Its inputs are the image's configuration and the grant; of the
 //! request it takes only the values that the grant leaves to the host.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, path::Path};
 
 use serde_json::{Value, json};
 use tcx_layer::ImageConfig;
-use tcx_pki::{Result, refusal, require};
+use tcx_pki::{Name, Result, refusal, require};
 
 use crate::{
-    Caller, ContainerGrant, ContainerRequest, Tmpfs, User,
+    Caller, ContainerGrant, ContainerRequest, Share, Tmpfs, User,
     request::{DEFAULT_PATH, DEFAULT_TERM, chosen_by_host, name_of},
     signals,
 };
 
 /// The files in `/etc` whose contents the host chooses.
 pub const SANDBOX_FILES: [&str; 3] = ["resolv.conf", "hosts", "hostname"];
+
+/// Where a container sees its init, as under Docker.
+pub const INIT_PATH: &str = "/sbin/docker-init";
+const TOOL_CAPABILITIES: [&str; 4] = ["CAP_CHOWN", "CAP_DAC_OVERRIDE", "CAP_FOWNER", "CAP_FSETID"];
 
 const MASKED: &str = "/proc/acpi /proc/interrupts /proc/keys /proc/scsi /proc/timer_list /sys/firmware";
 const READ_ONLY: &str = "/proc/bus /proc/fs /proc/irq /proc/sys /proc/sysrq-trigger";
@@ -27,6 +31,8 @@ pub struct Plan {
     pub user: String,
     pub working_dir: String,
     pub volumes: Vec<String>,
+    /// Those of the grant's that the request has.
+    pub shares: BTreeMap<String, Share>,
     pub stop_signal: u32,
     pub stdin: bool,
     pub terminal: bool,
@@ -41,13 +47,19 @@ pub struct Layout<'a> {
     pub sandbox_files: &'a str,
     /// The directory behind each of the plan's volumes.
     pub volumes: &'a [String],
+    /// Where each of its shares is mounted.
+    pub shares: &'a [String],
+    pub init: &'a str,
 }
 
 impl Plan {
     pub fn new(config: &ImageConfig, grant: &ContainerGrant, request: &ContainerRequest) -> Result<Self> {
         let command = if grant.args.is_empty() { &config.cmd } else { &grant.args };
-        let args = [&config.entrypoint[..], command].concat();
+        let mut args = [&config.entrypoint[..], command].concat();
         require!(!args.is_empty(), Malformed, "the image has no command; give one after `--` in `tcx grant`");
+        if grant.init {
+            args.splice(..0, [INIT_PATH.into(), "--".into()]);
+        }
 
         let terminal = request.terminal && grant.terminal;
         let chosen =
@@ -70,8 +82,13 @@ impl Plan {
             .as_deref()
             .filter(|name| !name.is_empty())
             .map_or(Ok(signals::TERM), signals::parse);
-        Ok(Self {
+        let shares = grant.shares.iter().filter_map(|(path, share)| {
+            let writable = *request.shares.get(path)? && share.writable;
+            Some((path.clone(), Share { writable, ..*share }))
+        });
+        let plan = Self {
             args,
+            shares: shares.collect(),
             env,
             user: grant.user.as_ref().unwrap_or(&config.user).clone(),
             working_dir: absolute(grant.working_dir.as_ref().unwrap_or(&config.working_dir)),
@@ -81,7 +98,42 @@ impl Plan {
             stdin: request.stdin && grant.stdin,
             terminal,
             grant: grant.clone(),
-        })
+        };
+        plan.require_nothing_below_shares()?;
+        Ok(plan)
+    }
+
+    /// The host could make the way to such a mount a link, and so move it anywhere.
+    fn require_nothing_below_shares(&self) -> Result<()> {
+        let own = SANDBOX_FILES.map(|name| format!("/etc/{name}"));
+        let others = self.volumes.iter().chain(self.grant.tmpfs.keys()).chain(self.shares.keys()).chain(&own);
+        let mut others: Vec<_> = others.map(Path::new).collect();
+        others.extend(self.grant.init.then_some(Path::new(INIT_PATH)));
+        for (path, _) in self.shares.iter().filter(|(_, share)| !share.trusted) {
+            require!(
+                others.iter().all(|other| *other == Path::new(path) || !other.starts_with(path)),
+                NotGranted,
+                "another mount lies below the host's files at {path:?} (shares); move it, or grant `--share PATH:trusted`"
+            );
+        }
+        Ok(())
+    }
+
+    /// Its name in the grant.
+    pub fn name(&self) -> &Name {
+        &self.grant.name
+    }
+
+    pub fn sysctls(&self) -> &BTreeMap<String, String> {
+        &self.grant.sysctls
+    }
+
+    /// A program of the guest's own in this container: root, with every file open to it.
+    pub fn for_tool(&self, args: Vec<String>, stdin: bool) -> Self {
+        let mut plan = Self { args, stdin, terminal: false, env: Vec::new(), ..self.clone() };
+        (plan.user, plan.working_dir) = ("0:0".into(), "/".into());
+        plan.grant.capabilities = TOOL_CAPABILITIES.map(String::from).into();
+        plan
     }
 
     /// A further process in this container. The host chooses its command alone.
@@ -156,7 +208,7 @@ impl Plan {
             mount("/sys/fs/cgroup", "cgroup", "cgroup", "nosuid,noexec,nodev,ro"),
             mount("/dev/mqueue", "mqueue", "mqueue", "nosuid,noexec,nodev"),
         ];
-        // In the order of their paths, so that none hides one below it. At one path, a tmpfs wins.
+        // In the order of their paths, so that none hides one below it. At one path, the last here wins.
         let mut own = BTreeMap::from([(
             Tmpfs::SHM_PATH,
             mount(Tmpfs::SHM_PATH, "tmpfs", "shm", &Tmpfs::shm(Tmpfs::DEFAULT_SHM_SIZE).to_string()),
@@ -166,6 +218,12 @@ impl Plan {
         }
         for (path, tmpfs) in &self.grant.tmpfs {
             own.insert(path, mount(path, "tmpfs", "tmpfs", &tmpfs.to_string()));
+        }
+        for ((path, share), source) in self.shares.iter().zip(layout.shares) {
+            own.insert(path, mount(path, "bind", source, &share.mount_options()));
+        }
+        if self.grant.init {
+            own.insert(INIT_PATH, mount(INIT_PATH, "bind", layout.init, "bind,rprivate,ro"));
         }
         mounts.extend(own.into_values());
         let access = if self.grant.read_only { "bind,rprivate,ro" } else { "bind,rprivate" };

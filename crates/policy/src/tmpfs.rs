@@ -3,7 +3,7 @@
 use std::{fmt, str::FromStr};
 
 use serde::{Deserialize, Serialize};
-use tcx_pki::{Refusal, Result, refusal, require};
+use tcx_pki::{Refusal, Result, refusal};
 
 /// Each flag's name when it is off, and when it is on.
 const FLAGS: [[&str; 2]; 4] = [["rw", "ro"], ["noexec", "exec"], ["nosuid", "suid"], ["nodev", "dev"]];
@@ -44,18 +44,6 @@ impl Tmpfs {
     }
 
     /// It has one spelling, and hides nothing that every container needs.
-    pub(crate) fn check_path(path: &str) -> Result<()> {
-        let is_plain = path
-            .strip_prefix('/')
-            .is_some_and(|rest| rest.split('/').all(|part| !matches!(part, "" | "." | "..")));
-        require!(
-            is_plain && !matches!(path, "/dev" | "/proc" | "/sys"),
-            Malformed,
-            "a tmpfs cannot be at {path:?}; give a plain absolute path, and not /, /dev, /proc or /sys"
-        );
-        Ok(())
-    }
-
     fn set(&mut self, option: &str) -> Result<()> {
         let bad = || refusal!(Malformed, "the tmpfs option {option:?} has a bad number");
         match option.split_once('=') {

@@ -2,6 +2,7 @@
 #![forbid(unsafe_code)]
 
 mod convert;
+pub mod dns;
 pub mod exit;
 pub mod ports;
 mod status;

@@ -16,7 +16,8 @@ use tcx_pki::{Refusal, Result, refusal, require};
 use super::{Store, Tables};
 
 /// A database at version N has had the first N. One that was released never changes.
-const MIGRATIONS: &[&str] = &[include_str!("migrations/0001-initial.sql")];
+const MIGRATIONS: &[&str] =
+    &[include_str!("migrations/0001-initial.sql"), include_str!("migrations/0002-kept-disks.sql")];
 
 const BUSY_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -87,6 +88,20 @@ mod tests {
     use tcx_pki::Code;
 
     use super::*;
+
+    #[test]
+    fn a_database_of_the_first_version_keeps_its_rows() {
+        let dir = tempfile::tempdir().unwrap();
+        let (path, vm) = (dir.path().join("db"), tcx_pki::Digest([1; 32]));
+        let mut old = Connection::open(&path).unwrap();
+        migrate(&mut old, &MIGRATIONS[..1]).unwrap();
+        old.execute("INSERT INTO binds VALUES (?, NULL, x'00', 'g', 'local', x'07')", [vm.to_string()])
+            .unwrap();
+        let found = crate::store::transact(&Sqlite::open(&path).unwrap(), |tables| {
+            Ok((tables.receipt(vm)?, tables.resume_disk(vm, vm)?))
+        });
+        assert_eq!(found.unwrap(), (Some(vec![7]), true));
+    }
 
     #[test]
     fn migrations_run_once_and_all_or_not_at_all() {

@@ -8,7 +8,7 @@ use std::{
 
 use tcx_layer::{WRITABLE_SIZES_MIB, writable_disk_bytes};
 use tcx_pki::{Digest, Result, refusal, require};
-use tcx_proto::host::{Disks, attach_disks_request::Layer};
+use tcx_proto::host::{AttachDisksRequest, Disks, attach_disks_request::Layer};
 
 use super::{Vm, launch::QMP_SOCKET};
 use crate::{error::During, qemu::Qmp, tap};
@@ -19,7 +19,8 @@ const MAX_DISKS: usize = 256;
 
 impl Vm {
     /// A disk that is attached already keeps its LUN.
-    pub async fn attach_disks(&self, layers: &[Layer], writable_mib: u32) -> Result<Disks> {
+    pub async fn attach_disks(&self, request: &AttachDisksRequest) -> Result<Disks> {
+        let AttachDisksRequest { layers, writable_mib, writable_path, .. } = request;
         let _turn = self.attaching.lock().await;
         let record = self.record();
         let mut new = BTreeMap::new();
@@ -30,7 +31,7 @@ impl Vm {
             }
         }
         if !record.luns.contains_key(WRITABLE) {
-            new.insert(WRITABLE.into(), self.create_writable(writable_mib)?);
+            new.insert(WRITABLE.into(), self.open_writable(*writable_mib, writable_path)?);
         }
         require!(
             record.next_lun as usize + new.len() <= MAX_DISKS,
@@ -71,12 +72,15 @@ impl Vm {
         Ok(name)
     }
 
-    fn create_writable(&self, mib: u32) -> Result<File> {
+    fn open_writable(&self, mib: u32, path: &str) -> Result<File> {
         require!(
             WRITABLE_SIZES_MIB.contains(&mib),
             Unsupported,
             "a writable disk has one of {WRITABLE_SIZES_MIB:?} MiB, not {mib}"
         );
+        if !path.is_empty() {
+            return File::options().read(true).write(true).open(path).during(format_args!("open {path}"));
+        }
         let file = File::options()
             .read(true)
             .write(true)

@@ -1,94 +1,165 @@
 //! The container's host-side network.
 //!
-//! Docker or a CNI plug-in puts a veth in the holder's namespace. The guest takes its place: it
-//! gets the veth's addresses, and every frame that arrives on the veth or on the VM's tap is
-//! redirected to the other, before the namespace's own stack can see it and answer.
+//! Docker or a CNI plug-in puts veths in the holder's namespace, at any time. The guest takes their
+//! place: it gets their addresses, and their frames are redirected before the namespace's own stack
+//! can see them and answer.
 
+mod files;
 mod netlink;
+mod resolver;
+mod wiring;
 
 use std::{
-    fs::File,
-    io::Read,
-    os::unix::fs::OpenOptionsExt,
+    collections::BTreeSet,
+    convert::Infallible,
+    future::pending,
     path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
 };
 
 use anyhow::{Context, Result, ensure};
-use tcx_proto::agent::Configure;
+use tcx_proto::agent::{Configure, request::Call};
+use tokio::sync::{Mutex, watch};
 
-use self::netlink::Namespace;
-use crate::{spec::Plan, vm::Vm};
+use self::netlink::{Card, Namespace};
+use crate::{
+    process::when,
+    spec::{EtcFiles, Plan},
+    vm::Vm,
+};
 
-const MAX_ETC_FILE: u64 = 256 * 1024;
-/// Where dockerd answers DNS queries on a user-defined network, inside the host-side namespace.
-const DOCKER_RESOLVER: &str = "127.0.0.11";
+/// Docker makes a change in several steps.
+const SETTLE: Duration = Duration::from_millis(20);
 
-/// Joins the VM to the namespace's network, and gives what the guest must be told. Docker fills the
-/// namespace, and rewrites the files, up to the container's start.
-pub async fn attach(vm: &Vm, path: &Path, plan: &Plan) -> Result<Configure> {
-    let mut configure = Configure {
-        hostname: plan.hostname.clone(),
-        interface: None,
-        resolv_conf: read(&plan.etc.resolv_conf)?,
-        hosts: read(&plan.etc.hosts)?,
-        etc_hostname: read(&plan.etc.hostname)?,
-    };
-    let namespace = Namespace::open(path)?;
-    let mut cards = namespace.cards().await?;
-    ensure!(cards.len() <= 1, "a container on several networks is not supported yet; connect it to one");
-    ensure!(
-        !uses_dockers_resolver(&configure.resolv_conf),
-        "user-defined networks are not supported yet, because the VM cannot reach Docker's DNS server; use the default bridge"
-    );
-    if let Some(card) = cards.pop() {
-        configure.interface = Some(
-            namespace.describe(&card).await.context("cannot read the container's addresses and routes")?,
-        );
-        let tap = vm.attach_network(path).await?;
-        namespace.join(&card, &tap).await.context("cannot join the VM to the container's network")?;
-    }
-    Ok(configure)
+pub struct Network {
+    path: PathBuf,
+    namespace: Arc<Namespace>,
+    hostname: String,
+    files: EtcFiles,
+    applied: Mutex<Applied>,
+    has_resolver: watch::Sender<bool>,
 }
 
-/// Gives a namespace that outlives the container its traffic back.
-pub async fn leave(path: &Path) -> Result<()> {
-    let namespace = Namespace::open(path)?;
-    for card in namespace.cards().await? {
-        namespace.unjoin(&card).await?;
-    }
-    Ok(())
+#[derive(Default)]
+struct Applied {
+    tap: Option<u32>,
+    cards: Vec<Card>,
+    /// The indices of those through which Docker's DNS server can ask others.
+    resolver_cards: BTreeSet<u32>,
+    configure: Option<Configure>,
 }
 
-fn read(path: &Option<PathBuf>) -> Result<Vec<u8>> {
-    let Some(path) = path else { return Ok(Vec::new()) };
-    let read = || {
-        let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)?;
-        let metadata = file.metadata()?;
+impl Network {
+    pub fn open(path: &Path, plan: &Plan) -> Result<Self> {
+        Ok(Self {
+            path: path.into(),
+            namespace: Arc::new(Namespace::open(path)?),
+            hostname: plan.hostname.clone(),
+            files: plan.etc.clone(),
+            applied: Mutex::default(),
+            has_resolver: watch::Sender::new(false),
+        })
+    }
+
+    /// Brings the guest up to date with the namespace and the files.
+    pub async fn update(&self, vm: &Vm) -> Result<()> {
+        let mut applied = self.applied.lock().await;
+        let resolv_conf = files::read(&self.files.resolv_conf)?;
+        let mut configure = Configure {
+            hostname: self.hostname.clone(),
+            interfaces: Vec::new(),
+            resolver: resolver::is_named_in(&resolv_conf),
+            resolv_conf,
+            hosts: files::read(&self.files.hosts)?,
+            etc_hostname: files::read(&self.files.hostname)?,
+        };
+        let cards = self.namespace.cards().await?;
         ensure!(
-            metadata.is_file() && metadata.len() <= MAX_ETC_FILE,
-            "it is not a regular file of at most {} KiB",
-            MAX_ETC_FILE >> 10
+            cards.iter().map(|card| card.mac).collect::<BTreeSet<_>>().len() == cards.len(),
+            "a VM needs another MAC address on each of its networks; leave out --mac-address"
         );
-        let mut bytes = Vec::new();
-        file.take(MAX_ETC_FILE).read_to_end(&mut bytes)?;
-        Ok(bytes)
-    };
-    read().with_context(|| format!("cannot copy {} into the VM", path.display()))
+        for card in &cards {
+            let interface = self.namespace.describe(card).await;
+            configure.interfaces.push(interface.context("cannot read the container's addresses and routes")?);
+        }
+        self.wire(vm, &mut applied, cards, configure.resolver)
+            .await
+            .context("cannot join the VM to the container's network")?;
+        if applied.configure.as_ref() != Some(&configure) {
+            vm.call_patiently(Call::Configure(configure.clone())).await?;
+            self.has_resolver.send_modify(|has| *has |= configure.resolver);
+            applied.configure = Some(configure);
+        }
+        Ok(())
+    }
+
+    /// Passes on changes and DNS queries, for as long as it is polled. It does nothing before the first update.
+    pub async fn follow(&self, vm: &Vm) -> Infallible {
+        let changes = async {
+            let mut links = self.namespace.changes()?;
+            // A host has few watchers to give. Docker changes the files just before or after a link.
+            let files = files::Changes::of(&self.files)
+                .inspect_err(|e| tracing::warn!("cannot watch /etc/hosts: {e}"))
+                .ok();
+            loop {
+                let file = async {
+                    match &files {
+                        Some(files) => files.next().await,
+                        None => pending().await,
+                    }
+                };
+                tokio::select! { changed = links.next() => changed?, changed = file => changed? }
+                tokio::time::sleep(SETTLE).await;
+                if self.applied.lock().await.configure.is_some()
+                    && let Err(error) = self.update(vm).await
+                {
+                    tracing::warn!("{error:#}");
+                }
+            }
+        };
+        let queries = async {
+            when(&self.has_resolver, |has| has.then_some(())).await;
+            resolver::relay(vm, &self.namespace).await
+        };
+        tokio::join!(warn_at_end("following the network", changes), warn_at_end("relaying DNS", queries));
+        pending().await
+    }
+
+    /// Gives a namespace that outlives the container its traffic back.
+    pub async fn leave(&self) {
+        for card in &self.applied.lock().await.cards {
+            self.namespace.unwire(card.index).await;
+        }
+    }
+
+    async fn wire(&self, vm: &Vm, applied: &mut Applied, cards: Vec<Card>, has_resolver: bool) -> Result<()> {
+        let tap = match applied.tap {
+            Some(tap) => tap,
+            None if cards.is_empty() => return Ok(()),
+            None => {
+                *applied.tap.insert(self.namespace.adopt_tap(&vm.attach_network(&self.path).await?).await?)
+            }
+        };
+        if applied.cards != cards {
+            self.namespace.wire_tap(tap, &cards).await?;
+            for card in cards.iter().filter(|card| !applied.cards.contains(card)) {
+                applied.resolver_cards.remove(&card.index);
+                self.namespace.wire_card(card, tap).await?;
+            }
+            applied.cards = cards;
+        }
+        for card in
+            applied.cards.iter().filter(|card| has_resolver && applied.resolver_cards.insert(card.index))
+        {
+            self.namespace.let_resolver_out(card, tap).await?;
+        }
+        Ok(())
+    }
 }
 
-fn uses_dockers_resolver(resolv_conf: &[u8]) -> bool {
-    String::from_utf8_lossy(resolv_conf)
-        .lines()
-        .any(|line| line.split_whitespace().take(2).eq(["nameserver", DOCKER_RESOLVER]))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn only_a_nameserver_line_names_dockers_resolver() {
-        assert!(uses_dockers_resolver(b"search a\nnameserver  127.0.0.11\n"));
-        assert!(!uses_dockers_resolver(b"# nameserver 127.0.0.11\nnameserver 127.0.0.111\n"));
+async fn warn_at_end(what: &str, work: impl Future<Output = Result<()>>) {
+    if let Err(error) = work.await {
+        tracing::warn!("{what} has stopped: {error:#}");
     }
 }

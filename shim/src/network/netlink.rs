@@ -1,48 +1,47 @@
-//! Reading and wiring another network namespace.
+//! Reading another network namespace.
 
 use std::{fs::File, io, net::IpAddr, os::fd::AsFd, path::Path};
 
 use anyhow::{Context, Result, anyhow};
-use futures_util::TryStreamExt;
+use futures_util::{StreamExt, TryStreamExt, stream::BoxStream};
 use rtnetlink::{
-    Handle, LinkUnspec,
+    Handle, MulticastGroup,
     packet_route::{
         AddressFamily,
         address::{AddressAttribute, AddressMessage, AddressScope},
-        link::{LinkAttribute, LinkFlags, LinkLayerType, LinkMessage},
+        link::{InfoKind, LinkAttribute, LinkFlags, LinkInfo, LinkLayerType, LinkMessage},
         route::{RouteAddress, RouteAttribute, RouteHeader, RouteMessage, RouteProtocol, RouteType},
-        tc::TcHandle,
     },
 };
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 use tcx_proto::agent::{Interface, Prefix, Route};
 use tokio::task::JoinSet;
 
-/// The ingress queueing discipline's handle, `ffff:`.
-const INGRESS: u32 = 0xffff_0000;
-
 pub struct Namespace {
     file: File,
-    netlink: Handle,
+    pub netlink: Handle,
     _connection: JoinSet<()>,
 }
 
-/// An Ethernet interface that is up.
+pub struct Changes {
+    messages: BoxStream<'static, ()>,
+    _connection: JoinSet<()>,
+}
+
+/// An Ethernet interface that is up, and is no tap.
+#[derive(Default, PartialEq, Eq)]
 pub struct Card {
-    index: u32,
-    mac: Vec<u8>,
-    mtu: u32,
+    pub index: u32,
+    name: String,
+    pub mac: [u8; 6],
+    pub mtu: u32,
 }
 
 impl Namespace {
     pub fn open(path: &Path) -> Result<Self> {
         let file = File::open(path).context("cannot open the container's network namespace")?;
-        let runtime = tokio::runtime::Handle::current();
         // A socket stays in the namespace in which it was made.
-        let (connection, netlink, _) = inside(&file, || {
-            let _runtime = runtime.enter();
-            rtnetlink::new_connection()
-        })?;
+        let (connection, netlink, _) = inside(&file, rtnetlink::new_connection)?;
         let mut task = JoinSet::new();
         task.spawn(connection);
         Ok(Self { file, netlink, _connection: task })
@@ -69,59 +68,33 @@ impl Namespace {
         // A gateway must be reachable before a route can use it.
         routes.sort_by_key(|route| !route.gateway.is_empty());
         Ok(Interface {
-            mac: card.mac.clone(),
+            name: card.name.clone(),
+            without_ipv6: addresses.iter().all(|address| address.header.family != AddressFamily::Inet6),
+            mac: card.mac.into(),
             mtu: card.mtu,
             addresses: addresses.iter().filter_map(address).collect(),
             routes,
         })
     }
 
-    pub async fn join(&self, card: &Card, tap: &str) -> Result<()> {
-        // The namespace would otherwise solicit routers and neighbours from the guest.
-        inside(&self.file, || {
-            match std::fs::write(format!("/proc/sys/net/ipv6/conf/{tap}/disable_ipv6"), "1") {
-                Err(e) if e.kind() == io::ErrorKind::NotFound => Ok(()),
-                result => result,
-            }
-        })?;
-        let tap = self
-            .netlink
-            .link()
-            .get()
-            .match_name(tap)
-            .execute()
-            .try_next()
-            .await?
-            .context("the tap is gone")?
-            .header
-            .index;
-        self.netlink
-            .link()
-            .set(LinkUnspec::new_with_index(tap).mtu(card.mtu).arp(false).up().build())
-            .execute()
-            .await?;
-        self.redirect(tap, card.index).await?;
-        self.redirect(card.index, tap).await
+    /// Of its links, addresses and routes, from now on.
+    pub fn changes(&self) -> Result<Changes> {
+        use MulticastGroup::{Ipv4Ifaddr, Ipv4Route, Ipv6Ifaddr, Ipv6Route, Link};
+        let groups = [Link, Ipv4Ifaddr, Ipv4Route, Ipv6Ifaddr, Ipv6Route];
+        let (connection, _, messages) = self.inside(|| rtnetlink::new_multicast_connection(&groups))?;
+        let mut task = JoinSet::new();
+        task.spawn(connection);
+        Ok(Changes { messages: messages.map(drop).ready_chunks(1024).map(drop).boxed(), _connection: task })
     }
 
-    pub async fn unjoin(&self, card: &Card) -> Result<()> {
-        let mut request = self.netlink.qdisc().del(card.index as i32);
-        request.message_mut().header.parent = TcHandle::INGRESS;
-        request.execute().await.context("cannot remove the redirection from the container's interface")
+    pub fn inside<T: Send>(&self, work: impl FnOnce() -> io::Result<T> + Send) -> Result<T> {
+        inside(&self.file, work)
     }
+}
 
-    async fn redirect(&self, from: u32, to: u32) -> Result<()> {
-        self.netlink.qdisc().add(from as i32).ingress().execute().await?;
-        let every_protocol = (libc::ETH_P_ALL as u16).to_be();
-        Ok(self
-            .netlink
-            .traffic_filter(from as i32)
-            .add()
-            .parent(INGRESS)
-            .protocol(every_protocol)
-            .redirect(to)?
-            .execute()
-            .await?)
+impl Changes {
+    pub async fn next(&mut self) -> Result<()> {
+        self.messages.next().await.context("the netlink socket closed")
     }
 }
 
@@ -130,10 +103,14 @@ impl Card {
         if link.header.link_layer_type != LinkLayerType::Ether || !link.header.flags.contains(LinkFlags::Up) {
             return None;
         }
-        let mut card = Self { index: link.header.index, mac: Vec::new(), mtu: 0 };
+        let mut card = Self { index: link.header.index, ..Self::default() };
         for attribute in &link.attributes {
             match attribute {
-                LinkAttribute::Address(mac) => card.mac.clone_from(mac),
+                LinkAttribute::LinkInfo(info) if info.contains(&LinkInfo::Kind(InfoKind::Tun)) => {
+                    return None;
+                }
+                LinkAttribute::IfName(name) => card.name.clone_from(name),
+                LinkAttribute::Address(mac) => card.mac = mac[..].try_into().ok()?,
                 LinkAttribute::Mtu(mtu) => card.mtu = *mtu,
                 _ => {}
             }
@@ -144,7 +121,9 @@ impl Card {
 
 /// Runs `work` on a thread of its own, so that no other ever changes its namespace.
 fn inside<T: Send>(namespace: &File, work: impl FnOnce() -> io::Result<T> + Send) -> Result<T> {
+    let runtime = tokio::runtime::Handle::current();
     let entered = || {
+        let _runtime = runtime.enter();
         move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Network))?;
         work()
     };

@@ -1,6 +1,6 @@
 //! Creating a sandbox's first container: acquire, attach, bind.
 
-use std::{fs, path::Path};
+use std::{fs, path::Path, sync::Arc};
 
 use anyhow::{Context, Result, bail};
 use containerd_shim_protos::api::CreateTaskRequest;
@@ -9,23 +9,27 @@ use tcx_client::{HostIdentity, Identity};
 use tcx_pki::Envelope;
 use tcx_policy::ContainerRequest;
 use tcx_proto::{
-    agent::{AttachWritable, Create, request::Call, response::Answer},
+    agent::{AttachWritable, Create, Limits, request::Call, response::Answer},
     common::{
         SecretBytes, Selector,
         selector::{Choice, Stored},
     },
     host::{Labels, attach_disks_request::Layer},
 };
+use tokio::task::JoinSet;
 
-use super::Shared;
+use super::{Shared, warn_if_failed};
 use crate::{
     config::Config,
     container::Container,
+    disk::Disk,
     error::unimplemented,
     holder::Holder,
     hooks,
     image::{self, Sealed},
+    network::Network,
     process::Process,
+    shares::Shares,
     spec::Plan,
     stdio::{self, Paths, Streams},
     vm::Vm,
@@ -41,14 +45,19 @@ struct Workload {
 }
 
 /// After a failure, the caller releases the VM and unmounts the root.
-pub async fn first_container(vm_id: &str, task: &CreateTaskRequest) -> Result<(Container, Shared, Streams)> {
+pub async fn first_container(
+    vm_id: &str,
+    config: &Config,
+    task: &CreateTaskRequest,
+) -> Result<(Container, Shared, Streams)> {
     if !task.checkpoint.is_empty() {
         return Err(unimplemented("restoring a checkpoint"));
     }
     let bundle = Path::new(&task.bundle);
-    let config = Config::load()?;
-    let mut plan =
-        Plan::parse(&fs::read(bundle.join("config.json")).context("cannot read the bundle's config.json")?)?;
+    let mut plan = Plan::parse(
+        &fs::read(bundle.join("config.json")).context("cannot read the bundle's config.json")?,
+        &task.id,
+    )?;
     let paths = Paths {
         stdin: task.stdin.clone(),
         stdout: task.stdout.clone(),
@@ -57,6 +66,7 @@ pub async fn first_container(vm_id: &str, task: &CreateTaskRequest) -> Result<(C
     };
     plan.request.stdin = !paths.stdin.is_empty();
     plan.request.terminal = paths.terminal;
+    let (shares, disk) = (Shares::open(&plan.binds)?, Disk::prepare(&plan, &config.state_dir)?);
     let (streams, holds) = stdio::open(&paths)?;
 
     let root = image::mount(bundle, &plan.root, &task.rootfs).await?;
@@ -72,12 +82,13 @@ pub async fn first_container(vm_id: &str, task: &CreateTaskRequest) -> Result<(C
         match (&sealed, &owner) {
             (Some(sealed), _) => Ok(granted(sealed, &plan)),
             (None, owner) => {
-                local(owner.as_ref().context("this host has no owner")?, &config, bundle, &root, &plan).await
+                local(owner.as_ref().context("this host has no owner")?, config, bundle, &root, &plan).await
             }
         }
     };
 
     let holder = Holder::spawn(plan.network_namespace.as_deref())?;
+    let network = Network::open(&holder.namespace(), &plan)?;
     let state = json!({
         "ociVersion": "1.1.0", "id": task.id, "status": "creating", "pid": holder.pid, "bundle": bundle, "annotations": plan.annotations,
     });
@@ -87,10 +98,18 @@ pub async fn first_container(vm_id: &str, task: &CreateTaskRequest) -> Result<(C
         workload,
         hooks::run(&plan.hooks, &state)
     )?;
-    install(&vm, &task.id, workload, plan.sizes.disk_mib).await?;
+    let vm = Arc::new(vm);
+    let _shares = match install(&vm, &task.id, workload, &plan, &disk, shares).await {
+        Ok(serving) => serving,
+        Err(error) => {
+            // The files of an earlier run are this VM's to hand on.
+            warn_if_failed(disk.close(&vm).await);
+            return Err(disk.explain(error));
+        }
+    };
 
     let container = Container::new(bundle.into(), plan, holder.pid, Process::new(&task.id, "", paths, holds));
-    Ok((container, Shared { vm, holder }, streams))
+    Ok((container, Shared { vm, holder, network, disk, _shares }, streams))
 }
 
 fn granted(sealed: &Sealed, plan: &Plan) -> Workload {
@@ -100,7 +119,7 @@ fn granted(sealed: &Sealed, plan: &Plan) -> Workload {
         grant: plan.grant.clone().unwrap_or_default(),
     };
     Workload {
-        selector: Selector { choice: Some(Choice::Stored(stored)) },
+        selector: Selector { choice: Some(Choice::Stored(stored)), kept_disk: None },
         manifest: sealed.manifest.clone(),
         key: None,
         request: plan.request.clone(),
@@ -134,17 +153,30 @@ async fn local(
     })
 }
 
-async fn install(vm: &Vm, container: &str, workload: Workload, disk_mib: u32) -> Result<()> {
+/// Gives the tasks that serve the shares.
+async fn install(
+    vm: &Arc<Vm>,
+    container: &str,
+    workload: Workload,
+    plan: &Plan,
+    disk: &Disk,
+    shares: Shares,
+) -> Result<JoinSet<()>> {
     let Workload { selector, manifest, key, request, disks } = workload;
     // Disks first: a host that cannot attach them must not use up one of the grant's binds.
-    let disks = vm.attach_disks(disks, disk_mib).await?;
-    let Some(Answer::Bound(bound)) = vm.call(Call::Bind(selector)).await? else {
+    let disks = vm.attach_disks(disks, disk.path()).await?;
+    let Some(Answer::Bound(bound)) =
+        vm.call(Call::Bind(Selector { kept_disk: disk.selector(), ..selector })).await?
+    else {
         bail!("the VM's agent did not say what it was bound to");
     };
+    let serving = shares.serve(vm);
+    vm.call(Call::AttachWritable(AttachWritable { lun: disks.writable_lun, size_mib: plan.sizes.disk_mib }))
+        .await?;
+    disk.opened(bound.keeps_disk);
     let image = Envelope::parse(&manifest)?.digest().to_string();
     vm.label(Labels { owner: bound.owner, grant: bound.grant, mode: bound.mode, image }).await?;
 
-    vm.call(Call::AttachWritable(AttachWritable { lun: disks.writable_lun, size_mib: disk_mib })).await?;
     let request = serde_json::to_vec(&request)?;
     let create = Create {
         container: container.into(),
@@ -154,5 +186,9 @@ async fn install(vm: &Vm, container: &str, workload: Workload, disk_mib: u32) ->
         request,
         key,
     };
-    vm.call(Call::Create(create)).await.map(drop)
+    vm.call(Call::Create(create)).await?;
+    if plan.limits != Limits::default() {
+        vm.call(Call::Limit(Limits { container: container.into(), ..plan.limits.clone() })).await?;
+    }
+    Ok(serving)
 }

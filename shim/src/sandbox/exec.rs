@@ -14,7 +14,7 @@ use containerd_shim_protos::{
 use tcx_proto::agent::{self, Kill, request::Call};
 use tokio::sync::watch;
 
-use super::{Member, Sandbox, supervise, warn_if_failed};
+use super::{Member, NETWORK_TIMEOUT, Sandbox, supervise, warn_if_failed};
 use crate::{
     container::Exec,
     error::{not_found, out_of_order},
@@ -57,11 +57,19 @@ impl Sandbox {
         let (plan, streams) =
             pending.ok_or_else(|| out_of_order(format!("process {name} has been started")))?;
 
-        let exec = agent::Exec { id: Some(process.id.clone()), request: serde_json::to_vec(&plan.request)? };
+        let exec = agent::Exec {
+            id: Some(process.id.clone()),
+            request: serde_json::to_vec(&plan.request)?,
+            is_tool: false,
+        };
         let started = tokio::select! {
         biased;
         _ = is_over.wait_for(|over| *over) => Err(out_of_order(format!("container {id} is not running"))),
-        started = shared.vm.call(Call::Exec(exec)) => started,
+        started = async {
+                // It may follow a `docker network connect` at once.
+                warn_if_failed(tokio::time::timeout(NETWORK_TIMEOUT, shared.network.update(&shared.vm)).await?);
+                shared.vm.call(Call::Exec(exec)).await
+            } => started,
         };
         if let Err(error) = started {
             stop(&process, LOST);
@@ -121,7 +129,10 @@ impl Sandbox {
         mut is_over: watch::Receiver<bool>,
     ) {
         let outcome = tokio::select! {
-            outcome = supervise::run(&shared.vm, &process, &streams) => outcome,
+            outcome = supervise::run(&shared.vm, &process, &streams) => outcome.map(|exit| {
+                self.note_oom_kills(&container, exit.oom_kills);
+                exit.status
+            }),
             _ = is_over.wait_for(|over| *over) => Ok(KILLED),
         };
         let status = outcome.unwrap_or_else(|error| {

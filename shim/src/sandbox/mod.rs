@@ -10,6 +10,7 @@
 
 mod create;
 mod exec;
+mod resources;
 mod supervise;
 
 use std::{
@@ -18,28 +19,32 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use containerd_shim_protos::{
     api::CreateTaskRequest,
     events::task::{TaskCreate, TaskDelete, TaskIO, TaskPaused, TaskResumed, TaskStart},
     protobuf::MessageField,
 };
 use tcx_proto::agent::{Kill, Pause, Resize, request::Call};
-use tokio::sync::Notify;
+use tokio::{sync::Notify, task::JoinSet};
 
 use crate::{
     config::Config,
     container::{Abandoned, Container},
+    disk::Disk,
     error::{not_found, out_of_order, unimplemented},
     events::Events,
     holder::Holder,
-    image, network,
+    image,
+    network::Network,
     process::{Exit, State},
     vm::{self, Vm},
 };
 
 /// How long a guest has to accept a signal. After that, SIGKILL ends its VM.
 const SIGNAL_TIMEOUT: Duration = Duration::from_secs(8);
+
+const NETWORK_TIMEOUT: Duration = Duration::from_secs(120);
 
 pub struct Sandbox {
     vm_id: String,
@@ -57,8 +62,11 @@ struct Member {
 
 /// What the first container brings into being, and the last takes away.
 struct Shared {
-    vm: Vm,
+    vm: Arc<Vm>,
     holder: Holder,
+    network: Network,
+    disk: Disk,
+    _shares: JoinSet<()>,
 }
 
 impl Sandbox {
@@ -81,10 +89,12 @@ impl Sandbox {
         if !self.members().is_empty() {
             return Err(unimplemented("a second container in one VM"));
         }
-        let (container, shared, streams) = match create::first_container(&self.vm_id, &request).await {
+        let config = Config::load()?;
+        let (container, shared, streams) = match create::first_container(&self.vm_id, &config, &request).await
+        {
             Ok(created) => created,
             Err(error) => {
-                self.release_vm().await;
+                warn_if_failed(vm::release(&config.socket(), &self.vm_id).await);
                 warn_if_failed(image::unmount(request.bundle.as_ref()));
                 return Err(error);
             }
@@ -134,9 +144,9 @@ impl Sandbox {
 
         let _turn = self.turn.lock().await;
         self.member(&id)?;
-        self.release_vm().await;
+        shared.vm.release().await;
         if container.plan.network_namespace.is_some() {
-            warn_if_failed(network::leave(&shared.holder.namespace()).await);
+            shared.network.leave().await;
         }
         shared.holder.stop().await;
         image::unmount(&container.bundle)?;
@@ -221,11 +231,6 @@ impl Sandbox {
         self.closed.notified().await;
     }
 
-    /// If the Host Service is away, it ends the VM when it finds the shim gone.
-    async fn release_vm(&self) {
-        warn_if_failed(async { vm::release(&Config::load()?.socket(), &self.vm_id).await }.await);
-    }
-
     fn member(&self, id: &str) -> Result<Member> {
         self.members().get(id).cloned().ok_or_else(|| not_found(format!("there is no container {id}")))
     }
@@ -235,10 +240,14 @@ impl Sandbox {
     }
 }
 
-async fn start(container: &Container, Shared { vm, holder }: &Shared) -> Result<()> {
+async fn start(container: &Container, Shared { vm, holder, network, disk, .. }: &Shared) -> Result<()> {
     ensure!(holder.namespace().exists(), "the holder of the container's network namespace was killed");
-    vm.call(Call::Configure(network::attach(vm, &holder.namespace(), &container.plan).await?)).await?;
+    tokio::time::timeout(NETWORK_TIMEOUT, network.update(vm))
+        .await
+        .context("the VM's agent does not answer")??;
+    disk.bound(vm).await?;
     vm.call(Call::Start(container.first.id.clone())).await?;
+    disk.started()?;
     if let Some((rows, columns)) = container.plan.console_size.filter(|_| container.first.stdio.terminal) {
         // The process runs, and may even have ended.
         warn_if_failed(

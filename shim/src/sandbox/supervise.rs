@@ -1,9 +1,13 @@
 //! Following a container to its end.
 
-use std::{sync::Arc, time::SystemTime};
+use std::{
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use containerd_shim_protos::{events::task::TaskExit, protobuf::MessageField};
+use tcx_proto::agent;
 
 use super::{Member, Sandbox};
 use crate::{
@@ -13,14 +17,16 @@ use crate::{
     vm::Vm,
 };
 
+const CLOSE_GRACE: Duration = Duration::from_secs(10);
+
 /// How a container ended, and what its user should be told.
 struct Ending {
     status: u32,
     message: Option<String>,
 }
 
-/// The only place where a container becomes `Stopped`. By then its output is whole and closed, and
-/// if the agent did not see it end, its VM is gone.
+/// The only place where a container becomes `Stopped`. By then its output is whole and closed, its
+/// disk is closed if it can be, and if the agent did not see it end, its VM is gone.
 pub async fn supervise(sandbox: Arc<Sandbox>, member: Member, streams: Streams) {
     let Member { container, shared } = &member;
     let outcome = tokio::select! {
@@ -31,12 +37,21 @@ pub async fn supervise(sandbox: Arc<Sandbox>, member: Member, streams: Streams) 
         }
         // Docker's last resort is to kill the pid that it was given.
         () = shared.holder.ended() => Err(Ending { status: KILLED, message: None }),
-        ending = run(&shared.vm, &container.first, &streams) => ending.map(|status| Ending { status, message: None }).map_err(lost),
+        never = sandbox.watch_memory(&member) => match never {},
+        never = shared.network.follow(&shared.vm) => match never {},
+        never = shared.disk.keep_bounded(&shared.vm) => match never {},
+        exit = run(&shared.vm, &container.first, &streams) => exit.map_err(lost).map(|exit| {
+            sandbox.note_oom_kills(container, exit.oom_kills);
+            Ending { status: exit.status, message: None }
+        }),
     };
+    let closed = close_disk(&member, outcome.is_ok()).await;
     if outcome.is_err() {
-        sandbox.release_vm().await;
+        shared.vm.release().await;
     }
     let (Ok(Ending { status, message }) | Err(Ending { status, message })) = outcome;
+    let message = message
+        .or(closed.err().map(|error| format!("the files that the container wrote are lost: {error:#}")));
     match message {
         Some(message) => streams.close_with(&message).await,
         None => drop(streams),
@@ -59,8 +74,26 @@ pub async fn supervise(sandbox: Arc<Sandbox>, member: Member, streams: Streams) 
     }
 }
 
-/// The process's status, once all of its output has been passed on.
-pub async fn run(vm: &Vm, process: &Process, streams: &Streams) -> Result<u32> {
+/// A guest that saw its container end may take its time. One that has ignored a SIGKILL gets none.
+async fn close_disk(Member { container, shared }: &Member, is_in_order: bool) -> Result<()> {
+    let given_up = async {
+        if container.first.state() == State::Running
+            && container.when_abandoned().await != Abandoned::NeverRan
+        {
+            return;
+        }
+        std::future::pending().await
+    };
+    tokio::select! {
+        biased;
+        closed = shared.disk.close(&shared.vm) => closed,
+        () = given_up => bail!("the VM's agent does not answer"),
+        () = tokio::time::sleep(CLOSE_GRACE), if !is_in_order => bail!("the VM's agent does not answer"),
+    }
+}
+
+/// The process's exit, once all of its output has been passed on.
+pub async fn run(vm: &Vm, process: &Process, streams: &Streams) -> Result<agent::Exit> {
     let exit = async {
         process.started().await;
         vm.wait(&process.id).await
@@ -72,7 +105,7 @@ pub async fn run(vm: &Vm, process: &Process, streams: &Streams) -> Result<u32> {
         "the process ended with status {}, and some of its output never arrived",
         exit.status
     );
-    Ok(exit.status)
+    Ok(exit)
 }
 
 fn lost(error: anyhow::Error) -> Ending {

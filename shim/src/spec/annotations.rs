@@ -7,8 +7,9 @@ use tcx_layer::WRITABLE_SIZES_MIB;
 
 const GRANT: &str = "io.tcx.grant";
 const DISK: &str = "io.tcx.disk-mib";
-const MEMORY: &str = "io.katacontainers.config.hypervisor.default_memory";
-const VCPUS: &str = "io.katacontainers.config.hypervisor.default_vcpus";
+pub const DISPOSABLE: &str = "io.tcx.disposable";
+pub const MEMORY: &str = "io.katacontainers.config.hypervisor.default_memory";
+pub const VCPUS: &str = "io.katacontainers.config.hypervisor.default_vcpus";
 const POD_MEMBER: &str = "io.kubernetes.cri.container-type";
 
 const DEFAULT_DISK_MIB: u32 = 4096;
@@ -21,10 +22,15 @@ pub struct Sizes {
     pub disk_mib: u32,
 }
 
-/// The VM's sizes, and the grant that is named.
-pub fn read(annotations: &BTreeMap<String, String>) -> Result<(Sizes, Option<String>)> {
+pub struct Annotations {
+    pub sizes: Sizes,
+    pub grant: Option<String>,
+    pub is_disposable: bool,
+}
+
+pub fn read(annotations: &BTreeMap<String, String>) -> Result<Annotations> {
     let mut sizes = Sizes { memory_mib: 0, vcpus: 0, disk_mib: DEFAULT_DISK_MIB };
-    let mut grant = None;
+    let (mut grant, mut is_disposable) = (None, false);
     for (name, value) in annotations {
         let number = || {
             value
@@ -50,11 +56,17 @@ pub fn read(annotations: &BTreeMap<String, String>) -> Result<(Sizes, Option<Str
                     "{DISK} must be one of {WRITABLE_SIZES_MIB:?}, not {value}"
                 );
             }
+            DISPOSABLE => {
+                is_disposable = value
+                    .parse()
+                    .ok()
+                    .with_context(|| format!("{DISPOSABLE} must be true or false, not {value:?}"))?
+            }
             MEMORY => sizes.memory_mib = number()?,
             VCPUS => sizes.vcpus = number()?,
             POD_MEMBER => bail!("Kubernetes pods are not supported yet"),
             _ if name.starts_with("io.tcx.") => {
-                bail!("the annotation {name} is unknown; tcx has {GRANT} and {DISK}")
+                bail!("the annotation {name} is unknown; tcx has {GRANT}, {DISK} and {DISPOSABLE}")
             }
             _ if name.starts_with("io.katacontainers.") => {
                 bail!("the annotation {name} is not supported; of Kata's, tcx reads {MEMORY} and {VCPUS}")
@@ -62,5 +74,5 @@ pub fn read(annotations: &BTreeMap<String, String>) -> Result<(Sizes, Option<Str
             _ => {}
         }
     }
-    Ok((sizes, grant))
+    Ok(Annotations { sizes, grant, is_disposable })
 }

@@ -1,6 +1,7 @@
 //! From containerd's OCI spec to what the shim asks for. The guest never sees the spec.
 
 mod annotations;
+mod limits;
 mod mounts;
 mod oci;
 mod unsupported;
@@ -9,10 +10,20 @@ use std::{collections::BTreeMap, path::PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
-use tcx_policy::{ContainerRequest, Ulimit};
+use tcx_policy::{ContainerRequest, INIT_PATH, Ulimit};
+use tcx_proto::agent::Limits;
 
-use self::mounts::Mounts;
-pub use self::{annotations::Sizes, mounts::EtcFiles, oci::Hook};
+use self::{annotations::Annotations, mounts::Mounts};
+pub use self::{
+    annotations::{DISPOSABLE, Sizes},
+    limits::updated,
+    mounts::{Bind, EtcFiles},
+    oci::Hook,
+};
+
+/// Docker sets these in every container, and so does the guest.
+const DEFAULT_SYSCTLS: [(&str, &str); 2] =
+    [("net.ipv4.ip_unprivileged_port_start", "0"), ("net.ipv4.ping_group_range", "0 2147483647")];
 
 #[derive(Debug)]
 pub struct Plan {
@@ -29,23 +40,45 @@ pub struct Plan {
     pub hooks: Vec<Hook>,
     pub annotations: BTreeMap<String, String>,
     pub sizes: Sizes,
+    pub limits: Limits,
     pub grant: Option<String>,
+    pub binds: BTreeMap<String, Bind>,
+    pub dockers_directory: Option<PathBuf>,
+    pub is_disposable: bool,
 }
 
 impl Plan {
     /// Refuses a spec that asks for anything that the plan cannot hold.
-    pub fn parse(config_json: &[u8]) -> Result<Self> {
+    pub fn parse(config_json: &[u8], id: &str) -> Result<Self> {
         let spec: oci::Spec =
             serde_json::from_slice(config_json).context("cannot understand the container's OCI spec")?;
-        let (sizes, grant) = annotations::read(&spec.annotations)?;
+        let Annotations { sizes, grant, is_disposable } = annotations::read(&spec.annotations)?;
         unsupported::refuse(&spec)?;
-        let Mounts { etc, volumes, tmpfs } = Mounts::sort(&spec.mounts)?;
+        let limits = limits::apply(Limits::default(), &spec.linux.resources)?;
+        let Mounts { etc, volumes, tmpfs, mut binds } = Mounts::sort(&spec.mounts)?;
+        let dockers_directory = etc.dockers_directory(id);
+        dockers_directory.as_deref().map(unsupported::refuse_cgroup_parent).transpose()?;
         let ulimits = spec.ulimits();
 
-        let oci::Spec { process, root, hostname, hooks, annotations, linux, .. } = spec;
+        let oci::Spec { mut process, root, hostname, hooks, annotations, linux, .. } = spec;
+        // The guest has an init of its own.
+        let init =
+            process.args.starts_with(&[INIT_PATH.into(), "--".into()]) && binds.remove(INIT_PATH).is_some();
+        process.args.drain(..if init { 2 } else { 0 });
+        let mut sysctls = linux.sysctl;
+        sysctls.retain(|name, value| !DEFAULT_SYSCTLS.contains(&(name, value)));
+        let shares = binds.iter().map(|(path, bind)| (path.clone(), bind.is_writable)).collect();
         let console_size = process.console();
-        let request =
-            ContainerRequest { read_only: root.readonly, volumes, tmpfs, ulimits, ..process.into() };
+        let request = ContainerRequest {
+            read_only: root.readonly,
+            volumes,
+            tmpfs,
+            ulimits,
+            init,
+            sysctls,
+            shares,
+            ..process.into()
+        };
         let network = linux
             .namespaces
             .into_iter()
@@ -60,8 +93,12 @@ impl Plan {
             network_namespace: network.map(|namespace| namespace.path.into()),
             hooks: hooks.prestart.into_iter().chain(hooks.create_runtime).collect(),
             annotations,
-            sizes,
+            sizes: sizes.holding(&limits),
+            limits,
             grant,
+            binds,
+            dockers_directory,
+            is_disposable,
         })
     }
 }

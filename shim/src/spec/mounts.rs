@@ -5,17 +5,29 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, bail};
 use tcx_policy::Tmpfs;
 
 use super::oci::Mount;
 
-/// The host's files, which are copied in at the start.
-#[derive(Debug, Default, PartialEq, Eq)]
+/// The guest always sees the host's later mounts, and the host never sees the guest's.
+const BIND_OPTIONS: [&str; 10] =
+    ["bind", "rbind", "ro", "rro", "rw", "nodev", "private", "rprivate", "slave", "rslave"];
+
+/// The host's files, which are copied in.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct EtcFiles {
     pub resolv_conf: Option<PathBuf>,
     pub hosts: Option<PathBuf>,
     pub hostname: Option<PathBuf>,
+}
+
+/// A file or directory of the host's, which is served.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Bind {
+    pub source: PathBuf,
+    pub is_writable: bool,
+    pub is_recursive: bool,
 }
 
 #[derive(Default)]
@@ -24,6 +36,7 @@ pub struct Mounts {
     /// Paths that are private to the guest.
     pub volumes: Vec<String>,
     pub tmpfs: BTreeMap<String, Tmpfs>,
+    pub binds: BTreeMap<String, Bind>,
 }
 
 impl Mounts {
@@ -52,32 +65,41 @@ impl Mounts {
                 (Tmpfs::SHM_PATH, _) => {
                     bail!("a VM cannot share /dev/shm; leave out --ipc, or use --shm-size")
                 }
-                ("/sbin/docker-init", "bind") => {
-                    bail!("--init is not supported yet; put an init in the image")
-                }
-                (_, "bind") => match volume_name(source) {
-                    Some(name) if is_anonymous(name) => {
-                        ensure!(
-                            !mount.has("ro") && !mount.has("rro"),
-                            "a read-only volume ({destination}) is not supported yet"
-                        );
-                        mounts.volumes.push(destination.clone());
-                    }
-                    Some(name) => bail!(
-                        "named volumes ({name} at {destination}) are not supported yet; `-v {destination}` gives one that is private to the VM"
-                    ),
-                    None => bail!(
-                        "bind mounts ({} at {destination}) are not supported yet; put the files in the image",
-                        source.display()
-                    ),
-                },
+                (path, "bind") => mounts.add_bind(path.trim_end_matches('/'), mount)?,
                 (_, kind) => bail!(
-                    "{kind} mounts ({destination}) are not supported yet; `-v {destination}` gives a volume that is private to the VM"
+                    "a VM cannot mount {kind} ({destination}); mount it on the host, and use a bind mount"
                 ),
             }
         }
         mounts.volumes.sort();
         Ok(mounts)
+    }
+
+    fn add_bind(&mut self, path: &str, mount: &Mount) -> Result<()> {
+        if let Some(option) = mount.options.iter().find(|option| !BIND_OPTIONS.contains(&option.as_str())) {
+            bail!("a VM's bind mount ({path}) cannot be {option}; leave that option out");
+        }
+        let is_writable = !mount.has("ro") && !mount.has("rro");
+        if is_writable && volume_name(&mount.source).is_some_and(is_anonymous) {
+            self.volumes.push(path.into());
+        } else {
+            let bind = Bind { source: mount.source.clone(), is_writable, is_recursive: !mount.has("bind") };
+            self.binds.insert(path.into(), bind);
+        }
+        Ok(())
+    }
+}
+
+impl EtcFiles {
+    /// Docker keeps them in `containers/ID`, until it removes the container.
+    pub fn dockers_directory(&self, id: &str) -> Option<PathBuf> {
+        let mut directories = [&self.hostname, &self.hosts, &self.resolv_conf]
+            .into_iter()
+            .flatten()
+            .filter_map(|file| file.parent());
+        directories
+            .find(|directory| directory.ends_with(Path::new("containers").join(id)))
+            .map(Path::to_owned)
     }
 }
 

@@ -139,9 +139,42 @@ pub struct Namespace {
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub struct Resources {
+    #[serde(deserialize_with = "nullable")]
     pub devices: Vec<DeviceRule>,
+    #[serde(deserialize_with = "nullable")]
+    pub memory: Memory,
+    #[serde(deserialize_with = "nullable")]
+    pub cpu: Cpu,
+    pub pids: Option<Pids>,
     #[serde(flatten)]
     pub rest: Rest,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct Memory {
+    pub limit: i64,
+    pub reservation: i64,
+    #[serde(flatten)]
+    pub rest: Rest,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct Cpu {
+    pub shares: u64,
+    pub quota: i64,
+    pub period: i64,
+    pub cpus: String,
+    pub mems: String,
+    #[serde(flatten)]
+    pub rest: Rest,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Pids {
+    pub limit: i64,
 }
 
 #[derive(Default, Deserialize)]

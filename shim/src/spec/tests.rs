@@ -4,6 +4,7 @@ use super::*;
 
 /// What Docker 26 writes for `docker run busybox sleep 100`, with shorter ids and seccomp profile.
 const DOCKER: &str = include_str!("docker.json");
+const ID: &str = "e132cec4471b";
 
 /// Docker's spec with `value` at `path`. A last part of `-` appends.
 fn with(path: &str, value: Value) -> Result<Plan> {
@@ -14,7 +15,7 @@ fn with(path: &str, value: Value) -> Result<Plan> {
         "-" => parent.as_array_mut().unwrap().push(value),
         name => parent[name] = value,
     }
-    Plan::parse(spec.to_string().as_bytes())
+    Plan::parse(spec.to_string().as_bytes(), ID)
 }
 
 fn bind(source: &str, destination: &str) -> Value {
@@ -28,7 +29,7 @@ fn namespaces(network: Option<&str>) -> Value {
 
 #[test]
 fn dockers_defaults_ask_for_nothing_special() {
-    let plan = Plan::parse(DOCKER.as_bytes()).unwrap();
+    let plan = Plan::parse(DOCKER.as_bytes(), ID).unwrap();
     let ContainerRequest { args, env, capabilities, .. } = plan.request.clone();
     assert_eq!((args.as_slice(), capabilities.len()), (&["sleep".to_owned(), "100".to_owned()][..], 14));
     assert_eq!(plan.request, ContainerRequest { args, env, capabilities, ..ContainerRequest::default() });
@@ -54,6 +55,31 @@ fn the_user_volumes_and_a_named_namespace_are_carried_over() {
 }
 
 #[test]
+fn bind_mounts_and_named_volumes_are_shares_and_dockers_init_is_not() {
+    for source in ["/srv", "/var/lib/docker/volumes/db/_data"] {
+        let plan = with("/mounts/-", bind(source, "/data/")).unwrap();
+        assert_eq!(plan.request.shares, [("/data".into(), true)].into());
+        assert_eq!(
+            plan.binds["/data"],
+            Bind { source: source.into(), is_writable: true, is_recursive: true }
+        );
+    }
+    let spec = DOCKER.replace(r#"["sleep","#, r#"["/sbin/docker-init", "--", "sleep","#);
+    let spec = spec.replace(r#""mounts": ["#, &format!(r#""mounts": [{},"#, bind("/bin/tini", INIT_PATH)));
+    let request = Plan::parse(spec.as_bytes(), ID).unwrap().request;
+    assert_eq!((request.init, request.args.join(" "), request.shares.len()), (true, "sleep 100".into(), 0));
+}
+
+#[test]
+fn only_the_containers_own_directory_keeps_its_disk() {
+    let directory = |id| Plan::parse(DOCKER.as_bytes(), id).unwrap().dockers_directory;
+    assert_eq!(
+        (directory(ID), directory("other")),
+        (Some(format!("/var/lib/docker/containers/{ID}").into()), None)
+    );
+}
+
+#[test]
 fn annotations_size_the_vm_and_name_the_grant() {
     let annotations = json!({
         "io.katacontainers.config.hypervisor.default_memory": "64", "io.katacontainers.config.hypervisor.default_vcpus": "2",
@@ -69,9 +95,12 @@ fn annotations_size_the_vm_and_name_the_grant() {
 #[test]
 fn what_cannot_be_honoured_is_refused_with_its_reason() {
     let cases = [
-        ("/mounts/-", bind("/srv", "/data"), "bind mounts (/srv at /data)"),
-        ("/mounts/-", bind("/var/lib/docker/volumes/db/_data", "/data"), "named volumes (db"),
-        ("/mounts/-", bind("/usr/bin/docker-init", "/sbin/docker-init"), "--init"),
+        (
+            "/mounts/-",
+            json!({ "source": "/a", "destination": "/a", "options": ["rbind", "rshared"] }),
+            "cannot be rshared",
+        ),
+        ("/mounts/-", json!({ "type": "nfs", "destination": "/a" }), "cannot mount nfs"),
         (
             "/mounts/-",
             json!({ "type": "tmpfs", "destination": "/run", "options": ["rshared"] }),
@@ -89,10 +118,12 @@ fn what_cannot_be_honoured_is_refused_with_its_reason() {
         ),
         ("/linux/devices", json!([{ "path": "/dev/fuse" }]), "--device"),
         ("/linux/maskedPaths", json!([]), "systempaths"),
-        ("/linux/resources/memory", json!({ "limit": 1 << 30 }), "memory.limit"),
-        ("/linux/resources/cpu", json!({ "shares": 512 }), "cpu.shares"),
-        ("/linux/resources", json!({ "cpu": { "shares": 1024 }, "pids": { "limit": 9 } }), "pids.limit"),
-        ("/linux/sysctl/net.ipv4.ip_forward", json!("1"), "net.ipv4.ip_forward"),
+        ("/linux/resources/memory", json!({ "disableOOMKiller": true }), "memory.disableOOMKiller"),
+        ("/linux/resources/cpu", json!({ "shares": 512 }), "--cpu-shares"),
+        ("/linux/resources/cpu", json!({ "cpus": "0" }), "--cpuset-cpus"),
+        ("/linux/resources/cpu", json!({ "realtimeRuntime": 5 }), "cpu.realtimeRuntime"),
+        ("/linux/resources/blockIO", json!({ "weight": 10 }), "blockIO.weight"),
+        ("/annotations/io.tcx.disposable", json!("yes"), "true or false"),
         ("/process/apparmorProfile", json!("strict"), "AppArmor"),
         ("/process/oomScoreAdj", json!(500), "process.oomScoreAdj"),
         ("/process/capabilities/ambient", json!(["CAP_KILL"]), "process.capabilities.ambient"),

@@ -1,39 +1,33 @@
 //! What a spec can ask for and tcx cannot honour. Each is refused, with its reason.
 
+use std::path::Path;
+
 use anyhow::{Result, bail, ensure};
 use serde_json::Value;
 
 use super::oci::{DeviceRule, Linux, Rest, Spec};
 
-/// Docker sets these in every container, and so does the guest.
-const DEFAULT_SYSCTLS: [(&str, &str); 2] =
-    [("net.ipv4.ip_unprivileged_port_start", "0"), ("net.ipv4.ping_group_range", "0 2147483647")];
-
-const LIMITS_CURE: &str =
-    "size the VM with the annotations io.katacontainers.config.hypervisor.default_memory and default_vcpus";
-
 pub fn refuse(spec: &Spec) -> Result<()> {
     devices(&spec.linux)?;
     namespaces(&spec.linux)?;
     process(spec)?;
-    for (name, value) in &spec.linux.sysctl {
-        ensure!(
-            DEFAULT_SYSCTLS.contains(&(name, value)),
-            "setting {name} is not supported yet; leave out --sysctl and --domainname"
-        );
-    }
-    // 1024 is the weight that a cgroup has anyway.
-    let limits = &spec.linux.resources.rest;
-    let has_default_weight = limits.get("cpu").is_some_and(|cpu| cpu["shares"] == 1024);
-    if let Some(field) = first_set(limits, "", if has_default_weight { &["cpu.shares"] } else { &[] }) {
-        bail!("resource limits ({field}) are not supported yet; {LIMITS_CURE}");
-    }
     let is_for_gpus = |hook: &super::Hook| hook.path.to_string_lossy().contains("nvidia");
     ensure!(
         !spec.hooks.prestart.iter().chain(&spec.hooks.create_runtime).any(is_for_gpus),
         "a VM cannot use the host's devices; leave out --gpus"
     );
     unknown_fields(spec)
+}
+
+/// The spec cannot show this, as it always has a cgroup, which may be the daemon's choice.
+pub fn refuse_cgroup_parent(dockers_directory: &Path) -> Result<()> {
+    let config = std::fs::read(dockers_directory.join("hostconfig.json")).unwrap_or_default();
+    let config: Value = serde_json::from_slice(&config).unwrap_or_default();
+    ensure!(
+        config["CgroupParent"].as_str().is_none_or(str::is_empty),
+        "a VM runs in the Host Service's cgroup; leave out --cgroup-parent"
+    );
+    Ok(())
 }
 
 fn devices(linux: &Linux) -> Result<()> {
@@ -115,14 +109,14 @@ fn unknown_fields(spec: &Spec) -> Result<()> {
     ];
     match levels.into_iter().find_map(|(prefix, rest, known)| first_set(rest, prefix, known)) {
         Some(field) => {
-            bail!("the OCI setting {field} is not supported yet; leave out the option that sets it")
+            bail!("the OCI setting {field} is not supported; leave out the option that sets it")
         }
         None => Ok(()),
     }
 }
 
 /// The first field that is neither `known` nor empty, zero or false.
-fn first_set(fields: &Rest, prefix: &str, known: &[&str]) -> Option<String> {
+pub fn first_set(fields: &Rest, prefix: &str, known: &[&str]) -> Option<String> {
     fields.iter().find_map(|(name, value)| {
         let field = format!("{prefix}{name}");
         let is_set = match value {

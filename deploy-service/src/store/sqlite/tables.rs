@@ -213,6 +213,15 @@ impl Tables for Rows<'_> {
         self.run("INSERT INTO binds VALUES (?, ?, ?, ?, ?, ?)", values).map(drop)
     }
 
+    fn receipt(&self, vm: Digest) -> Result<Option<Vec<u8>>> {
+        self.one("SELECT receipt FROM binds WHERE key = ?", [vm.to_string()], |row| row.get(0))
+    }
+
+    fn resume_disk(&self, earlier: Digest, later: Digest) -> Result<bool> {
+        let sql = "INSERT INTO resumed_disks VALUES (?, ?) ON CONFLICT DO NOTHING";
+        Ok(self.run(sql, [earlier.to_string(), later.to_string()])? == 1)
+    }
+
     fn append(&self, Event { time, kind, actor, detail }: &Event) -> Result<()> {
         self.run(
             "INSERT INTO audit (time, kind, actor, detail) VALUES (?, ?, ?, ?)",

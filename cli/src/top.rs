@@ -1,0 +1,35 @@
+//! `tcx top`.
+
+use std::io;
+
+use anyhow::Result;
+use tcx_client::Identity;
+use tokio::io::{AsyncReadExt, Empty};
+
+use crate::{attest::Expected, console::Console, table};
+
+const MAX_LISTING: u64 = 16 << 20;
+
+#[derive(clap::Args)]
+pub struct Command {
+    /// Its name in the local Docker, its id, or the beginning of its id
+    container: String,
+    #[command(flatten)]
+    expected: Expected,
+}
+
+pub async fn run(command: Command, identity: tcx_pki::Result<Identity>) -> Result<()> {
+    let console = Console::open(&command.container, identity, &command.expected).await?;
+    let (mut listing, (reader, writer)) = (Vec::new(), tokio::io::duplex(1 << 16));
+    let read = async { Ok(reader.take(MAX_LISTING).read_to_end(&mut listing).await?) };
+    tokio::try_join!(console.run(&["top"], None::<Empty>, writer), read)?;
+    let listing = String::from_utf8_lossy(&listing);
+    let rows = listing
+        .lines()
+        .filter_map(|line| line.split('\t').map(String::from).collect::<Vec<_>>().try_into().ok());
+    Ok(table::write(
+        io::stdout(),
+        ["UID", "PID", "PPID", "STATE", "CPU-SECONDS", "RSS-KIB", "COMMAND"],
+        rows,
+    )?)
+}
