@@ -100,7 +100,7 @@ impl Sandbox {
             require!(
                 last.hostname == configure.hostname,
                 OutOfOrder,
-                "the sandbox has its host name already"
+                "the sandbox is configured already, with another host name"
             );
             if *last == configure {
                 return answer.clone();

@@ -76,7 +76,7 @@ test_an_old_block_of_the_writable_disk_gives_an_io_error() {
     # Past the guest's page cache, which would otherwise answer the last read.
     local write='dd of=/file bs=4096 iflag=fullblock count=1 oflag=direct conv=notrunc'
     order first "yes old | $write; sync"
-    disk=$(echo "$TCX_HOST_STATE"/vms/*/writable.img)
+    disk=$(echo "$TCX_RIG_STATE"/docker/containers/*/tcx-disk)
     cp --sparse=always "$disk" old.img
     order second "yes new | $write; sync; dd if=/file bs=4096 iflag=direct | head -c 3"
     assert_contains "$(<found)" new

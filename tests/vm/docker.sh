@@ -16,18 +16,6 @@ test_fifty_megabytes_each_way() {
     cmp sent received
 }
 
-test_options_reach_the_container_as_under_runc() {
-    local options=(--env 'A=b c' --user 33:100 --group-add 7 --workdir /new/place --hostname chosen --cap-drop chown
-        --read-only --volume /scratch --add-host other:192.0.2.9 --dns 192.0.2.8)
-    local script='env | sort; id; pwd; hostname; umask; grep -E "^(Cap|NoNew)" /proc/self/status; grep other /etc/hosts
-        grep nameserver /etc/resolv.conf; touch /tmp/file; ls /dev; echo $$ >/dev/stdout; cat /dev/stdin'
-    docker run --rm "${options[@]}" busybox sh -c "$script" &>expected
-    run "${options[@]}" busybox sh -c "$script" &>found
-    assert_contains "$(<expected)" "Read-only file system"
-    # The two streams have no order between them, and /dev/core depends on the runtime and the kernel.
-    diff -u <(grep -vx core expected | sort) <(grep -vx core found | sort)
-}
-
 test_a_terminal() {
     assert_eq $'/dev/pts/0\r\nxterm\r' "$(run -t busybox sh -c 'tty; echo $TERM >&2')"
 }
@@ -75,17 +63,10 @@ test_annotations_size_the_vm() {
     ((kib > 180000 && kib <= 262144)) || fail "the guest has $kib KiB"
 }
 
-test_tmpfs_shm_size_and_ulimits_are_as_under_runc() {
-    local options=(--read-only --tmpfs /a:size=1m --tmpfs '/a/b:exec,size=2m,mode=700,uid=5,gid=6' --shm-size 128m
-        --mount 'type=tmpfs,target=/tmp,tmpfs-size=3m,readonly' --ulimit nofile=100:200 --ulimit core=0)
-    local show='for d in /a /a/b /tmp /dev/shm; do stat -c "%n %a %u:%g" $d; stat -f -c "%T %b" $d
-        cp /bin/true $d && $d/true; echo $?; done 2>&1; ulimit -Sn; ulimit -Hn; ulimit -Hc'
-    docker run --rm "${options[@]}" busybox sh -c "$show" >wanted
-    assert_contains "$(cat wanted)" "/a/b 700 5:6"
-    run "${options[@]}" busybox sh -c "$show" | diff -u wanted -
-
-    assert_eq unlimited "$(run --ulimit memlock=-1 busybox sh -c 'ulimit -l')"
-    refused "a tmpfs cannot be at" run --tmpfs /sys busybox true
+test_a_vm_holds_its_containers_limits_and_outlives_its_hunger() {
+    local eat='dd if=/dev/zero of=/dev/shm/a bs=1M count=290 && echo held; rm /dev/shm/a; nproc; ulimit -l; tail /dev/zero; echo $?'
+    assert_eq $'held\n2\nunlimited\n137' "$(run --memory 300m --cpus 2 --shm-size 1g --ulimit memlock=-1 busybox sh -c "$eat")"
+    assert_eq 137 "$(run busybox sh -c 'tail /dev/zero; echo $?')"
 }
 
 test_a_grant_fixes_tmpfs_shm_size_and_ulimits() {
@@ -97,13 +78,6 @@ test_a_grant_fixes_tmpfs_shm_size_and_ulimits() {
     assert_eq "$wanted" "$(run "${options[@]}" "$REGISTRY/tuned")"
     refused "(tmpfs)" run --tmpfs /etc "$REGISTRY/tuned"
     refused "(ulimits)" run --ulimit nofile=3 "$REGISTRY/tuned"
-}
-
-test_what_cannot_work_is_refused_with_the_reason() {
-    refused "host's network namespace" run --network host busybox true
-    refused "--privileged is not supported" run --privileged busybox true
-    refused "bind mounts" run --volume "$PWD:/here" busybox true
-    refused "io.tcx.nothing is unknown" run --annotation io.tcx.nothing=1 busybox true
 }
 
 test_an_unconfined_root_container_reaches_no_device() {

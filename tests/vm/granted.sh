@@ -164,3 +164,18 @@ test_the_host_may_do_what_is_granted_and_no_more() {
     exits 5 wait $!
     assert_lacks "$(docker logs app)" "got HUP"
 }
+
+has_health() { [[ $(docker inspect --format '{{.State.Health.Status}}' "$1") == "$2" ]]; }
+
+test_the_host_runs_a_granted_health_check_and_reads_none_of_it() {
+    local check='echo "$WORD"; test ! -e /sick'
+    sealed checked "HEALTHCHECK --interval=1s --timeout=60s --retries=1 CMD $check"
+    tcx grant "$REGISTRY/checked" --env WORD=hidden --exec "$check" --exec '["touch", "/sick"]' -- sleep 600
+    docker run -d --name app --runtime tcx "$REGISTRY/checked"
+    eventually has_health app healthy
+    assert_contains "$(! docker exec app cat /etc/passwd 2>&1)" "does not allow this command (exec)"
+    assert_contains "$(! docker exec --env A=b app touch /sick 2>&1)" "leave out -e"
+    docker exec app touch /sick
+    eventually has_health app unhealthy
+    assert_lacks "$(docker inspect app)" hidden
+}

@@ -36,7 +36,8 @@ impl Host for Vsock {
                     // The kernel waits two seconds, which a host that is busy or restarting can miss.
                     Err(e) if e.kind() == ErrorKind::TimedOut => {}
                     io => {
-                        break io.map_err(|e| refusal!(Unavailable, "the host does not answer on vsock: {e}"));
+                        break io
+                            .map_err(|e| refusal!(Unavailable, "the host does not answer on vsock: {e}"));
                     }
                 }
             }

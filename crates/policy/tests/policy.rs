@@ -54,7 +54,14 @@ fn config() -> ImageConfig {
 
 fn spec(grant: &ContainerGrant, request: &ContainerRequest) -> Value {
     let plan = Plan::new(&config(), grant, request).unwrap();
-    let layout = Layout { root: "/root", cgroup: "/c", sandbox_files: "/files", volumes: &plan.volumes };
+    let layout = Layout {
+        root: "/root",
+        cgroup: "/c",
+        sandbox_files: "/files",
+        volumes: &plan.volumes,
+        shares: &[],
+        init: "/init",
+    };
     plan.spec(&User::resolve(&plan.user, "", "").unwrap(), &layout)
 }
 

@@ -6,6 +6,7 @@ pub const AGENT_HOST: u32 = 1;
 pub const AGENT_OWNER: u32 = 2;
 /// The Root VM's API over TLS, for container VMs.
 pub const ROOT_VM: u32 = 3;
+// 4 is the Root VM's too: `tcx_transport::health::PORT`.
 
 /// What a guest can dial on its host.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

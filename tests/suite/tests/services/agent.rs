@@ -7,7 +7,9 @@ use tcx_pki::{
 };
 use tcx_policy::{ContainerRequest, Grant, Logs};
 use tcx_proto::{
-    agent::{Configure, Interface, Kill, Prefix, Request, Resize, Route, Stdio, request::Call},
+    agent::{
+        Configure, Interface, Kill, Open, Prefix, Request, Resize, Route, Stdio, open::Share, request::Call,
+    },
     common::{Nonce, Selector, selector::Choice},
 };
 use tcx_transport::ask;
@@ -93,6 +95,11 @@ async fn nothing_happens_before_the_bind_and_there_is_no_second() {
         Call::Configure(Configure::default()),
         Call::Start(process()),
         Call::Delete(process()),
+        Call::Limit(Default::default()),
+        Call::Measure(process()),
+        Call::WaitOom(Default::default()),
+        Call::Room(0),
+        Call::CloseWritable(Default::default()),
     ] {
         refused(host.call(call).await, Code::OutOfOrder, "not bound");
     }
@@ -120,6 +127,8 @@ async fn the_hosts_request_is_compared_and_never_run() {
         (ContainerRequest { user: Some("1:1".into()), ..plain() }, "(user)"),
         (ContainerRequest { stdin: true, ..plain() }, "(stdin)"),
         (ContainerRequest { terminal: true, ..plain() }, "(terminal)"),
+        (ContainerRequest { init: true, ..plain() }, "(init)"),
+        (ContainerRequest { sysctls: [("net.a".into(), "1".into())].into(), ..plain() }, "(sysctls)"),
     ] {
         refused(host.create(&scene.image.manifest, 2, &request).await, Code::NotGranted, field);
     }
@@ -214,14 +223,58 @@ async fn the_host_cannot_lead_loopback_addresses_to_itself() {
             Interface { routes: vec![route], ..Default::default() },
         ] {
             refused(
-                host.call(Call::Configure(Configure { interface: Some(interface), ..Default::default() }))
-                    .await,
+                host.call(Call::Configure(Configure {
+                    interfaces: vec![Interface { name: "a".into(), ..Default::default() }, interface],
+                    ..Default::default()
+                }))
+                .await,
                 Code::NotGranted,
                 "loopback",
             );
         }
     }
     assert!(vm.machine.take().is_empty());
+}
+
+#[tokio::test]
+async fn the_host_names_no_interface_that_is_a_path_or_a_setting_for_all() {
+    let mut host = Scene::new().await.running().await.as_host().await;
+    let named = |name: &str| Interface { name: name.into(), ..Default::default() };
+    for names in [&["lo"][..], &["all"], &["default"], &[".."], &["a/../lo"], &["eth0", ""]] {
+        let interfaces = names.iter().copied().map(named).collect();
+        refused(
+            host.call(Call::Configure(Configure { interfaces, ..Default::default() })).await,
+            Code::Malformed,
+            "interface",
+        );
+    }
+    let interfaces = (0..33).map(|number| named(&format!("eth{number}"))).collect();
+    refused(
+        host.call(Call::Configure(Configure { interfaces, ..Default::default() })).await,
+        Code::Unsupported,
+        "32 networks",
+    );
+}
+
+#[tokio::test]
+async fn the_host_serves_only_the_shares_that_the_grant_names() {
+    let scene =
+        Scene::with(|terms| terms.containers[0].shares = [("/in".into(), Default::default())].into()).await;
+    let mut host = scene.bind(scene.image.selector(None)).await.unwrap().as_host().await;
+    let share = |path: &str| Open {
+        share: Some(Share { granted_as: String::new(), path: path.into() }),
+        ..Open::default()
+    };
+    refused(host.open(share("/bin")).await, Code::NotGranted, "(shares)");
+    host.open(share("/in")).await.unwrap();
+    let asking = |path: &str, writable| ContainerRequest {
+        shares: [(path.into(), writable)].into(),
+        ..Default::default()
+    };
+    for request in [asking("/bin", false), asking("/in", true)] {
+        refused(host.create(&scene.image.manifest, 2, &request).await, Code::NotGranted, "(shares)");
+    }
+    host.create(&scene.image.manifest, 2, &asking("/in", false)).await.unwrap();
 }
 
 #[tokio::test]
@@ -275,6 +328,14 @@ async fn a_one_off_grant_is_its_owners_alone() {
             .await
             .unwrap();
         refused(host.start().await, Code::NotGranted, "only the VM's owner");
+        for call in [Call::Limit(Default::default()), Call::Measure(process())] {
+            refused(host.call(call).await, Code::NotGranted, "only the VM's owner");
+        }
+        refused(
+            host.open(Open { resolver: true, ..Open::default() }).await,
+            Code::NotGranted,
+            "only the VM's owner",
+        );
         refused(host.read(Stdio::Stdout).await, Code::NotGranted, "only the VM's owner");
         caller.start().await.unwrap();
     }
@@ -294,6 +355,6 @@ async fn a_host_that_grants_itself_a_sealed_image_gets_no_key() {
     let (owner, vm) = (&scene.host.identity.owner, scene.host.vm().await);
     let grant = owner.credential.sign(&Grant::new(&scene.image.terms(owner), None).unwrap()).unwrap();
     let mut caller = vm.over_tls(&owner.credential, true).await;
-    caller.bind(Selector { choice: Some(Choice::OneOff(grant)) }).await.unwrap();
+    caller.bind(Selector { choice: Some(Choice::OneOff(grant)), kept_disk: None }).await.unwrap();
     refused(caller.create(&scene.image.manifest, 2, &Default::default()).await, Code::NotGranted, "no key");
 }

@@ -13,7 +13,7 @@ fn id() -> ProcessId {
 fn exec(command: &str, change: fn(&mut ContainerRequest)) -> Call {
     let mut request = ContainerRequest { args: vec![command.into()], ..Default::default() };
     change(&mut request);
-    Call::Exec(Exec { id: Some(id()), request: serde_json::to_vec(&request).unwrap() })
+    Call::Exec(Exec { id: Some(id()), request: serde_json::to_vec(&request).unwrap(), is_tool: false })
 }
 
 /// Its first process may have all that a command may not.
@@ -97,4 +97,18 @@ async fn only_the_owner_runs_what_it_likes_and_only_it_reads_that() {
     }
     let output = owner.read_from(id(), Stdio::Stdout).await.unwrap();
     assert!(output.contains(SECRET) && output.ends_with("A=b"), "{output}");
+}
+
+#[tokio::test]
+async fn only_the_owner_runs_a_tool_whatever_commands_are_granted() {
+    let scene = scene().await;
+    let vm = scene.running().await;
+    vm.machine.take();
+    let Call::Exec(exec) = exec("probe", |_| {}) else { unreachable!() };
+    let tool = Call::Exec(Exec { is_tool: true, ..exec });
+    refused(vm.as_host().await.call(tool.clone()).await, Code::NotGranted, "only its owner");
+    let mallory = scene.world.owner("mallory").await;
+    refused(vm.over_tls(&mallory.credential, true).await.call(tool.clone()).await, Code::WrongOwner, "");
+    vm.over_tls(&scene.alice.credential, true).await.call(tool).await.unwrap();
+    assert_eq!(vm.machine.take(), [r#"exec probe as "0:0" in /"#]);
 }

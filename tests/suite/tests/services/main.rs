@@ -9,6 +9,7 @@ mod dependencies;
 mod enrolment;
 mod exec;
 mod grants;
+mod kept_disks;
 mod owner;
 mod root_vms;
 mod world;

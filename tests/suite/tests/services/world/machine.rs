@@ -8,9 +8,10 @@ use std::{
 
 use async_trait::async_trait;
 use tcx_agent::{Image, Machine, Pipes, Process};
-use tcx_pki::Result;
+use tcx_pki::{Digest, Result, Secret};
 use tcx_policy::Plan;
-use tcx_proto::agent::Configure;
+use tcx_proto::agent::{Configure, Limits, Usage};
+use tokio::io::DuplexStream;
 
 #[derive(Clone, Default)]
 pub struct Recorder(Arc<Mutex<Vec<String>>>);
@@ -43,8 +44,20 @@ impl Machine for Recorder {
         Ok(())
     }
 
-    async fn attach_writable(&self, _: u32, _: u32) -> Result<()> {
-        self.note("writable")
+    async fn attach_writable(&self, _: u32, _: u32, earlier: Option<Secret>) -> Result<()> {
+        self.note(earlier.map_or("writable".into(), |secret| format!("writable {}", secret.mac(b""))))
+    }
+
+    async fn bound_writable(&self, room: u64) -> Result<()> {
+        self.note(format!("room {room}"))
+    }
+
+    async fn close_writable(&self, vm: Digest, secret: Secret) -> Result<()> {
+        self.note(format!("close {vm} {}", secret.mac(b"")))
+    }
+
+    async fn resolver(&self) -> Result<DuplexStream> {
+        self.note("resolver").map(|()| tokio::io::duplex(1).0)
     }
 
     async fn configure(&self, _: &Configure) -> Result<()> {
@@ -79,9 +92,25 @@ impl Process for Recorder {
         self.note("resize")
     }
 
-    async fn exec(&self, plan: &Plan) -> Result<(Box<dyn Process>, Pipes)> {
+    async fn exec(&self, plan: &Plan, _: bool) -> Result<(Box<dyn Process>, Pipes)> {
         self.note(format!("exec {} as {:?} in {}", plan.args.join(" "), plan.user, plan.working_dir))?;
         Ok(self.printing_environment(plan))
+    }
+
+    fn limit(&self, _: &Limits) -> Result<()> {
+        self.note("limit")
+    }
+
+    fn usage(&self) -> Result<Usage> {
+        self.note("usage").map(|()| Usage::default())
+    }
+
+    fn oom_kills(&self) -> u64 {
+        0
+    }
+
+    async fn oom_kills_above(&self, seen: u64) -> Result<u64> {
+        Ok(seen + 1)
     }
 
     async fn freeze(&self, frozen: bool) -> Result<()> {

@@ -171,6 +171,7 @@ impl Image {
                 grant,
                 domain: self.domain.0.into(),
             })),
+            kept_disk: None,
         }
     }
 }

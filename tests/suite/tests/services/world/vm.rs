@@ -100,11 +100,15 @@ impl Caller {
         self.read_from(process(), stdio).await
     }
 
+    pub async fn open(&mut self, open: Open) -> Result<tonic::Streaming<Frame>> {
+        let opening = [Kind::Open(open), Kind::Resume(0)];
+        let frames = stream::iter(opening.map(|kind| Frame { kind: Some(kind) })).chain(stream::pending());
+        ask("", self.0.stream(frames)).await
+    }
+
     /// Opens a stream, and gives all that the agent sends on it.
     pub async fn read_from(&mut self, id: ProcessId, stdio: Stdio) -> Result<String> {
-        let opening = [Kind::Open(Open { id: Some(id), stdio: stdio.into() }), Kind::Resume(0)];
-        let frames = stream::iter(opening.map(|kind| Frame { kind: Some(kind) })).chain(stream::pending());
-        let mut incoming = ask("", self.0.stream(frames)).await?;
+        let mut incoming = self.open(Open { id: Some(id), stdio: stdio.into(), ..Open::default() }).await?;
         let mut text = Vec::new();
         loop {
             match incoming.message().await.unwrap().unwrap().kind.unwrap() {
