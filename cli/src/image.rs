@@ -10,6 +10,7 @@ use tcx_image::{Location, Progress, Public, Sealed, Sealer, Stage};
 const LOCATIONS: &str = "\
 Images are named as in skopeo:
   [docker://][REGISTRY/]NAME[:TAG]    in a registry
+  http://REGISTRY/NAME[:TAG]          in a registry that has no TLS
   docker-daemon:NAME[:TAG]            in the local Docker
   oci:DIRECTORY[:TAG]                 in an OCI layout
   docker-archive:FILE[:NAME[:TAG]]    in an archive of `docker save`";

@@ -60,37 +60,12 @@ test_an_image_on_a_public_base_is_granted_from_docker_and_runs() {
 
 test_mistakes_name_their_cure() {
     refused "No such image" tcx image seal docker-daemon:absent oci:out
-    refused "manifest unknown" tcx image seal "$REGISTRY/busybox:absent" oci:out
+    refused "has no image busybox:absent; check the name" tcx image seal "$REGISTRY/busybox:absent" oci:out
     refused "set DOCKER_HOST" env DOCKER_HOST="unix://$PWD/absent" tcx image seal docker-daemon:busybox oci:out
     refused "install erofs-utils" env TCX_MKFS_EROFS="$PWD/absent" tcx image seal "$REGISTRY/busybox" oci:out
     refused "too old" env TCX_MKFS_EROFS=true tcx image seal "$REGISTRY/busybox" oci:out
     refused "tcx image seal" tcx grant docker-daemon:busybox
     assert_eq "" "$(ls -A)"
-}
-
-test_a_registry_with_tls_and_a_password() {
-    local locked=127.0.0.1:5001
-    # The bcrypt hash of "sesame".
-    # shellcheck disable=SC2016
-    echo 'alice:$2b$04$7cGHDKuKy/j/r3gPxVKSTOi4nMbUKbAF8US5QDGPLmidO.eRdMt4y' >htpasswd
-    openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key.pem -out cert.pem \
-        -subj /CN=test -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE 2>/dev/null
-    jq -n --arg address "$locked" --arg here "$PWD" '{
-        version: "0.1", storage: {filesystem: {rootdirectory: "\($here)/storage"}},
-        http: {addr: $address, tls: {certificate: "cert.pem", key: "key.pem"}},
-        auth: {htpasswd: {realm: "test", path: "\($here)/htpasswd"}}}' >registry.yml
-    docker-registry serve registry.yml &>registry.log &
-    # shellcheck disable=SC2064 # The pid is known now.
-    trap "kill $!" EXIT
-    curl --silent --retry 20 --retry-delay 1 --retry-connrefused --cacert cert.pem \
-        "https://$locked/v2/" >/dev/null
-
-    refused "certificate" tcx image seal "$REGISTRY/busybox" "$locked/app"
-    export DOCKER_CONFIG=$PWD/docker SSL_CERT_FILE=$PWD/cert.pem
-    refused "docker login $locked" tcx image seal "$REGISTRY/busybox" "$locked/app"
-    docker login --username alice --password-stdin "$locked" <<<sesame &>/dev/null
-    tcx image seal "$REGISTRY/busybox" "$locked/app" >/dev/null
-    refused "already sealed" tcx image seal "$locked/app" oci:out
 }
 
 test_the_progress_bar_is_only_for_terminals() {

@@ -5,10 +5,12 @@ use std::{fmt, path::PathBuf, str::FromStr};
 use anyhow::{Context, Error, Result, ensure};
 use oci_client::Reference;
 
+const PLAIN_HTTP: &str = "http://";
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Location {
-    /// `docker://REFERENCE`, or a bare reference.
-    Registry(Reference),
+    /// `docker://REFERENCE` or a bare reference; or `http://REFERENCE`, for a registry without TLS.
+    Registry { reference: Reference, plain_http: bool },
     /// `docker-daemon:NAME[:TAG]`, or an image's id.
     Daemon(String),
     /// `oci:DIRECTORY[:TAG]`
@@ -31,8 +33,17 @@ impl FromStr for Location {
             let (path, name) = path_and_name(rest)?;
             name.as_deref().map(reference).transpose()?;
             Ok(Self::Archive { path, name })
+        } else if let Some(name) = text.strip_prefix(PLAIN_HTTP) {
+            let reference = reference(name)?;
+            // Or else a slip would send the password of Docker Hub in the clear.
+            ensure!(
+                reference.registry() != "docker.io",
+                "{text:?} names no registry of your own: use http://HOST:PORT/NAME[:TAG]"
+            );
+            Ok(Self::Registry { reference, plain_http: true })
         } else {
-            reference(text.strip_prefix("docker://").unwrap_or(text)).map(Self::Registry)
+            let reference = reference(text.strip_prefix("docker://").unwrap_or(text))?;
+            Ok(Self::Registry { reference, plain_http: false })
         }
     }
 }
@@ -40,7 +51,8 @@ impl FromStr for Location {
 impl fmt::Display for Location {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (prefix, path, name) = match self {
-            Self::Registry(reference) => return write!(f, "{reference}"),
+            Self::Registry { reference, plain_http: false } => return write!(f, "{reference}"),
+            Self::Registry { reference, plain_http: true } => return write!(f, "{PLAIN_HTTP}{reference}"),
             Self::Daemon(name) => return write!(f, "docker-daemon:{name}"),
             Self::Layout { path, tag } => ("oci", path, tag),
             Self::Archive { path, name } => ("docker-archive", path, name),
@@ -81,6 +93,7 @@ mod tests {
         for (text, printed) in [
             ("nginx", "docker.io/library/nginx:latest"),
             ("docker://localhost:5000/a/b:1", "localhost:5000/a/b:1"),
+            ("http://r.example/a", "http://r.example/a:latest"),
             ("docker-daemon:app:2", "docker-daemon:app:2"),
             ("oci:/x/y", "oci:/x/y"),
             ("oci:y:v1", "oci:y:v1"),
@@ -101,6 +114,7 @@ mod tests {
             "docker-daemon:",
             "docker-daemon:../info",
             "Upper",
+            "http://registry/app",
             "./file.tar",
         ] {
             assert!(text.parse::<Location>().is_err(), "{text}");

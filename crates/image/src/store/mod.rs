@@ -1,7 +1,9 @@
 //! The four places where an image can be. Everything here blocks, and those that use the
 //! network must be opened on a blocking thread of a tokio runtime.
 
+mod advice;
 mod archive;
+mod authorities;
 mod credentials;
 mod daemon;
 mod http;
@@ -32,7 +34,9 @@ const DEFAULT_TAG: &str = "latest";
 
 pub fn read(location: &Location) -> Result<Image> {
     match location {
-        Location::Registry(reference) => Registry::connect(reference, RegistryOperation::Pull)?.read(),
+        Location::Registry { reference, plain_http } => {
+            Registry::connect(reference, *plain_http, RegistryOperation::Pull)?.read()
+        }
         Location::Daemon(name) => archive::read(Daemon::connect()?.save(name)?, None),
         Location::Layout { path, tag } => layout::read(path, tag.as_deref()),
         Location::Archive { path, name } => archive::read(Region::open(path)?, name.as_deref()),
@@ -61,9 +65,9 @@ impl Destination {
         let tagged =
             |name: &str| repository_and_tag(name).map(|(repository, tag)| format!("{repository}:{tag}"));
         Ok(match location {
-            Location::Registry(reference) => {
+            Location::Registry { reference, plain_http } => {
                 tagged(&reference.whole())?;
-                Self::Registry(Box::new(Registry::connect(reference, RegistryOperation::Push)?))
+                Self::Registry(Box::new(Registry::connect(reference, *plain_http, RegistryOperation::Push)?))
             }
             Location::Daemon(name) => Self::Daemon(Daemon::connect()?, tagged(name)?),
             Location::Layout { path, tag } => {

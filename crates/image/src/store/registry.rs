@@ -9,19 +9,18 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, Error, Result};
+use anyhow::{Context, Result};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use oci_client::{
     Client, Reference, RegistryOperation,
     client::{ClientConfig, ClientProtocol},
     errors::{DigestError, OciDistributionError},
-    secrets::RegistryAuth,
 };
 use reqwest::{StatusCode, header::HeaderValue};
 use tcx_pki::Digest;
 use tokio::runtime::Handle;
 
-use super::{credentials, http};
+use super::{advice, authorities, credentials::Login, http};
 use crate::{
     oci::{self, BlobId},
     outer::{Blob, Outer},
@@ -39,11 +38,15 @@ pub struct Registry {
     runtime: Handle,
     client: Client,
     reference: Reference,
-    auth: RegistryAuth,
+    login: Login,
 }
 
 impl Registry {
-    pub fn connect(reference: &Reference, operation: RegistryOperation) -> Result<Self> {
+    pub fn connect(
+        reference: &Reference,
+        mut plain_http: bool,
+        operation: RegistryOperation,
+    ) -> Result<Self> {
         http::install_tls();
         let (runtime, host) = (Handle::current(), reference.resolve_registry());
         let mut config = ClientConfig {
@@ -51,6 +54,7 @@ impl Registry {
             connect_timeout: Some(CONNECT_TIMEOUT),
             // The wait for a response includes the whole of an upload.
             read_timeout: matches!(operation, RegistryOperation::Pull).then_some(READ_TIMEOUT),
+            extra_root_certificates: authorities::find(reference.registry())?,
             user_agent: concat!("tcx/", env!("CARGO_PKG_VERSION")),
             ..ClientConfig::default()
         };
@@ -58,17 +62,23 @@ impl Registry {
             // Only naming a proxy, here one for no host, turns off those of the environment.
             (config.http_proxy, config.no_proxy) =
                 (Some("http://localhost".into()), Some("*,0.0.0.0/0".into()));
-            if runtime.block_on(speaks_plain_http(host))? {
-                config.protocol = ClientProtocol::HttpsExcept(vec![host.into()]);
-            }
+            plain_http = plain_http || runtime.block_on(speaks_plain_http(host))?;
+        }
+        if plain_http {
+            config.protocol = ClientProtocol::HttpsExcept(vec![host.into()]);
         }
         let registry = Self {
             runtime,
-            client: config.try_into()?,
+            client: config.try_into().with_context(|| {
+                format!(
+                    "cannot set up TLS for {host}; install ca-certificates, or check {}",
+                    authorities::directory(host).display()
+                )
+            })?,
             reference: reference.clone(),
-            auth: credentials::find(reference.registry())?,
+            login: Login::find(reference.registry())?,
         };
-        registry.call(registry.client.auth(reference, &registry.auth, operation))?;
+        registry.call(registry.client.auth(reference, &registry.login.auth, operation))?;
         if matches!(operation, RegistryOperation::Push) {
             // A registry that takes passwords checks them only when it is asked for something.
             registry.call(registry.client.blob_exists(reference, &BlobId(Digest::of(&[])).to_string()))?;
@@ -111,28 +121,12 @@ impl Registry {
 
     fn fetch_listing(&self, reference: &Reference) -> Result<Opened> {
         let accepted = [oci::INDEX, oci::MANIFEST, oci::DOCKER_INDEX, oci::DOCKER_MANIFEST];
-        let (bytes, _) = self.call(self.client.pull_manifest_raw(reference, &self.auth, &accepted))?;
+        let (bytes, _) = self.call(self.client.pull_manifest_raw(reference, &self.login.auth, &accepted))?;
         Ok(Opened::Stream(Box::new(Cursor::new(bytes))))
     }
 
     fn call<T>(&self, request: impl Future<Output = Result<T, OciDistributionError>>) -> Result<T> {
-        self.runtime.block_on(request).map_err(|error| {
-            let denied = |status: u16| matches!(status, 401 | 403);
-            let host = self.reference.registry();
-            let advice = match &error {
-                OciDistributionError::AuthenticationFailure(_) | OciDistributionError::UnauthorizedError { .. } => None,
-                OciDistributionError::ServerError { code, .. } if denied(*code) => None,
-                OciDistributionError::RequestError(error) if error.status().is_some_and(|status| denied(status.as_u16())) => None,
-                OciDistributionError::RequestError(_) => Some(format!("the request to the registry {host} failed")),
-                _ => Some(format!("the registry {host} refused")),
-            };
-            let login = || format!("the registry denied access; check the name, or run `docker login {host}` with no credential helper");
-            let hint = match self.reference.registry() {
-                "docker.io" => " (an image in the local Docker is named docker-daemon:NAME)",
-                _ => "",
-            };
-            Error::new(error).context(advice.unwrap_or_else(login) + hint)
-        })
+        self.runtime.block_on(request).map_err(|error| advice::explain(error, &self.reference, &self.login))
     }
 }
 
@@ -176,7 +170,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_this_machine_may_be_reached_without_tls() {
+    fn only_this_machine_is_reached_without_tls_unasked() {
         for registry in ["localhost", "localhost:5000", "127.0.0.1:5000", "127.9.9.9"] {
             assert!(is_loopback(registry), "{registry}");
         }

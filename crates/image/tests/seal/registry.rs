@@ -129,7 +129,9 @@ async fn a_registry_that_lies_or_refuses_is_named() {
     let changed = error(&registry.name("plain")).await;
     assert!(changed.contains("the layer has the wrong digest"), "{changed}");
     assert!(
-        error(&registry.name("absent")).await.contains(&format!("the registry {} refused", registry.address))
+        error(&registry.name("absent"))
+            .await
+            .contains(&format!("the registry {} has no image app:absent", registry.address))
     );
     registry.state.lock().unwrap().locked = true;
     assert!(error(&registry.name("plain")).await.contains("docker login"));
