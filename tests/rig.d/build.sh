@@ -11,7 +11,17 @@ build_parts() {
     local backend
     backend=$(vsock_backend)
     add_program "$backend/vhost-device-vsock"
+    [[ ${TCX_RIG_CONTAINERD:-} != 2 ]] || add_containerd_2
     [[ ${TCX_RIG_NO_TCX:-} == 1 ]] || build_tcx
+}
+
+# These come before Debian's on the rig's PATH.
+add_containerd_2() {
+    local built program
+    built=$(containerd_2)
+    for program in "$built"/*; do
+        add_program "$program"
+    done
 }
 
 build_tcx() {

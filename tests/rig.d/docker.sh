@@ -13,7 +13,10 @@ start_docker_and_registry() {
         docker-registry serve "$config/registry.yml"
 
     await_daemon containerd test -S /run/containerd/containerd.sock
-    install -D -m 644 "$config/dockerd.json" /etc/docker/daemon.json
+    mkdir -p /etc/docker
+    jq 'if env.TCX_RIG_IMAGE_STORE == "containerd"
+        then . + {features: {"containerd-snapshotter": true}, "storage-driver": "overlayfs"} end' \
+        "$config/dockerd.json" >/etc/docker/daemon.json
     start_daemon dockerd dockerd --data-root "$TCX_RIG_STATE/docker"
 
     await_daemon registry curl --fail --max-time 5 "http://$REGISTRY/v2/"
