@@ -1,4 +1,7 @@
-//! containerd's FIFOs, as the local ends of a process's byte streams.
+//! containerd's FIFOs, or a log, as the local ends of a process's byte streams.
+
+mod log;
+mod logger;
 
 use std::{
     fs::File,
@@ -11,13 +14,19 @@ use anyhow::{Context, Result, ensure};
 use futures_util::future::join_all;
 use tcx_proto::agent::{Exit, ProcessId, Stdio};
 use tcx_transport::stream::Endpoint;
-use tokio::{io::AsyncWriteExt, net::unix::pipe};
+use tokio::{
+    io::{AsyncWrite, AsyncWriteExt},
+    net::unix::pipe,
+};
 
+use self::{log::Log, logger::Logger};
 use crate::vm::Vm;
 
 const LAST_WORD_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// The FIFOs' paths. An empty one is absent.
+type Writer = Box<dyn AsyncWrite + Send + Unpin>;
+
+/// The FIFOs' paths, or for the outputs a log's URI. An empty one is absent.
 #[derive(Clone, Default)]
 pub struct Paths {
     pub stdin: String,
@@ -38,25 +47,36 @@ pub struct Holds {
 pub struct Streams {
     stdin: Option<Endpoint>,
     outputs: Vec<(Stdio, Endpoint)>,
-    last_word: Option<pipe::Sender>,
+    last_word: Mutex<Option<Writer>>,
+    logger: Option<Logger>,
 }
 
 pub fn open(paths: &Paths) -> Result<(Streams, Holds)> {
     let mut outputs = vec![(Stdio::Stdout, &paths.stdout)];
     outputs.extend((!paths.terminal).then_some((Stdio::Stderr, &paths.stderr)));
-    let mut streams = Streams { stdin: None, outputs: Vec::new(), last_word: None };
+    let mut streams = Streams { stdin: None, outputs: Vec::new(), last_word: Mutex::new(None), logger: None };
+    // As in runc's shim, a URI for stdout stands for stderr too.
+    let log = Log::open(&paths.stdout)?;
     let mut readers = Vec::new();
     for (stdio, path) in outputs {
-        if path.is_empty() {
+        if log.is_none() && path.is_empty() {
             streams.outputs.push((stdio, Endpoint::sink(tokio::io::sink())));
             continue;
         }
-        readers.push(hold(path, false)?);
-        let writer =
-            || pipe::OpenOptions::new().open_sender(path).with_context(|| format!("cannot write to {path}"));
+        if log.is_none() {
+            readers.push(hold(path, false)?);
+        }
+        let writer = || -> Result<Writer> {
+            let Some(log) = &log else {
+                let fifo = pipe::OpenOptions::new().open_sender(path);
+                return Ok(Box::new(fifo.with_context(|| format!("cannot write to {path}"))?));
+            };
+            log.writer(stdio)
+        };
         streams.outputs.push((stdio, Endpoint::sink(writer()?)));
-        streams.last_word = Some(writer()?);
+        streams.last_word = Mutex::new(Some(writer()?));
     }
+    streams.logger = log.and_then(Log::into_logger);
 
     let mut stdin = None;
     if !paths.stdin.is_empty() {
@@ -70,7 +90,7 @@ pub fn open(paths: &Paths) -> Result<(Streams, Holds)> {
 }
 
 fn hold(path: &str, write: bool) -> Result<File> {
-    ensure!(path.starts_with('/'), "stdio other than FIFOs ({path}) is not supported yet");
+    ensure!(path.starts_with('/'), "{path} is not the absolute path of a FIFO");
     File::options()
         .read(true)
         .write(write)
@@ -97,7 +117,14 @@ impl Streams {
             std::future::pending().await
         };
         let outputs = join_all(self.outputs.iter().map(|(stdio, endpoint)| vm.stream(id, *stdio, endpoint)));
-        tokio::select! { never = input => never, results = outputs => results.into_iter().collect() }
+        let results = tokio::select! { never = input => never, results = outputs => results };
+        results.into_iter().collect::<Result<()>>()?;
+        // The log is whole before anyone hears of the exit.
+        if let Some(logger) = &self.logger {
+            self.last_word.lock().unwrap_or_else(PoisonError::into_inner).take();
+            logger.finish().await;
+        }
+        Ok(())
     }
 
     pub fn are_whole(&self, exit: &Exit) -> bool {
@@ -109,13 +136,16 @@ impl Streams {
     pub async fn close_with(self, message: &str) {
         tracing::warn!("{message}");
         drop((self.stdin, self.outputs));
-        if let Some(mut writer) = self.last_word {
-            // The log has it, if nobody is reading.
-            let _ = tokio::time::timeout(
-                LAST_WORD_TIMEOUT,
-                writer.write_all(format!("tcx: {message}\n").as_bytes()),
-            )
-            .await;
+        if let Some(mut writer) = self.last_word.into_inner().unwrap_or_else(PoisonError::into_inner) {
+            let write = async {
+                writer.write_all(format!("tcx: {message}\n").as_bytes()).await?;
+                writer.flush().await
+            };
+            // The shim's log has it, if nobody is reading.
+            let _ = tokio::time::timeout(LAST_WORD_TIMEOUT, write).await;
+        }
+        if let Some(logger) = self.logger {
+            logger.finish().await;
         }
     }
 }
@@ -162,6 +192,51 @@ mod tests {
             let mut text = String::new();
             reader.read_to_string(&mut text).await.unwrap();
             assert_eq!(text, "tcx: gone\n");
+        }
+    }
+
+    fn logged_to(uri: String) -> Result<(Streams, Holds)> {
+        open(&Paths { stdout: uri.clone(), stderr: uri, ..Paths::default() })
+    }
+
+    /// The URI of a logger that is this script.
+    fn logger(scheme: &str, script: &str) -> String {
+        url::Url::parse_with_params(&format!("{scheme}:///bin/sh"), [("-c", script)]).unwrap().into()
+    }
+
+    #[tokio::test]
+    async fn a_log_file_is_made_and_then_added_to() {
+        let dir = tempfile::tempdir().unwrap();
+        for word in ["one", "two"] {
+            let (streams, _) = logged_to(format!("file://{}/new/a%20log", dir.path().display())).unwrap();
+            streams.close_with(word).await;
+        }
+        assert_eq!(std::fs::read_to_string(dir.path().join("new/a log")).unwrap(), "tcx: one\ntcx: two\n");
+    }
+
+    #[tokio::test]
+    async fn a_logger_is_waited_for_and_is_told_to_stop_if_it_lingers() {
+        let dir = tempfile::tempdir().unwrap();
+        let script = format!(
+            "exec >{}/log; trap 'echo stopped; exit' TERM; echo >&5; cat <&4; while :; do sleep 0.1; done",
+            dir.path().display()
+        );
+        let (streams, _) = logged_to(logger("binary-v2", &script)).unwrap();
+        streams.close_with("gone").await;
+        assert_eq!(std::fs::read_to_string(dir.path().join("log")).unwrap(), "tcx: gone\nstopped\n");
+    }
+
+    #[tokio::test]
+    async fn a_log_that_cannot_work_is_refused() {
+        for (uri, reason) in [
+            ("syslog://here".into(), "use file:///PATH or binary:///PATH"),
+            ("file://relative/log".into(), "three slashes"),
+            ("file:///dev/null/log".into(), "cannot open the log"),
+            ("binary:///absent".into(), "cannot run the logger /absent"),
+            (logger("binary-v2", "exit"), "ended before it was ready"),
+        ] {
+            let error = format!("{:#}", logged_to(uri).err().unwrap());
+            assert!(error.contains(reason), "{error}");
         }
     }
 }
