@@ -12,7 +12,18 @@ build_parts() {
     backend=$(vsock_backend)
     add_program "$backend/vhost-device-vsock"
     [[ ${TCX_RIG_CONTAINERD:-} != 2 ]] || add_containerd_2
+    [[ ${TCX_RIG_COMPOSE:-${TCX_FULL:-}} != 1 ]] || add_compose
     [[ ${TCX_RIG_NO_TCX:-} == 1 ]] || build_tcx
+}
+
+# `docker compose`, and the roots of the images that examples/compose is built on.
+add_compose() {
+    local compose
+    compose=$(debian compose extract docker-compose)
+    add_program "$compose/usr/libexec/docker/cli-plugins/docker-compose"
+    TCX_RIG_MARIADB=$(debian compose essential mariadb-server-core,mariadb-client-core)
+    TCX_RIG_PYMYSQL=$(debian compose essential python3-pymysql)
+    export TCX_RIG_MARIADB TCX_RIG_PYMYSQL
 }
 
 # These come before Debian's on the rig's PATH.

@@ -13,7 +13,8 @@ start_docker_and_registry() {
         docker-registry serve "$config/registry.yml"
 
     await_daemon containerd test -S /run/containerd/containerd.sock
-    mkdir -p /etc/docker
+    mkdir -p /etc/docker /usr/local/lib/docker/cli-plugins
+    [[ ! -e /usr/local/bin/docker-compose ]] || ln -s /usr/local/bin/docker-compose /usr/local/lib/docker/cli-plugins/
     jq 'if env.TCX_RIG_IMAGE_STORE == "containerd"
         then . + {features: {"containerd-snapshotter": true}, "storage-driver": "overlayfs"} end' \
         "$config/dockerd.json" >/etc/docker/daemon.json

@@ -3,19 +3,18 @@
 
 CONTAINERD_2_VERSION=2.4.3
 
-# debian_packages KIND PACKAGE...: prints a directory with the files of these packages of Debian 13,
-# and of those that they depend on. Their installation scripts are not run.
-debian_packages() {
+# debian KIND VARIANT PACKAGE,...: prints a directory with these packages of Debian 13, and those they
+# need. VARIANT is mmdebstrap's: `extract` gives only their files, and `essential` a system.
+debian() {
     local key
-    key=$(echo "${*:2}" | text_key)
+    key=$(echo "$2 $3" | text_key)
     [[ -d $TCX_CACHE/$1/$key ]] || install_mmdebstrap </dev/null >&2
-    cached "$1" "$key" "a copy of Debian's ${*:2}" extract_packages "${@:2}"
+    cached "$1" "$key" "a copy of Debian's $3" bootstrap_debian "$2" "$3"
 }
 
-extract_packages() {
-    local IFS=,
-    unshare --mount mmdebstrap --mode=root --variant=extract --architectures=amd64 --include="${*:2}" \
-        --aptopt='APT::Sandbox::User "root"' trixie "$1"
+bootstrap_debian() {
+    unshare --mount mmdebstrap --mode=root --variant="$2" --architectures=amd64 --include="$3" \
+        --dpkgopt=force-unsafe-io --aptopt='APT::Sandbox::User "root"' trixie "$1"
 }
 
 # Prints a directory that holds containerd, ctr and runc's shim.
@@ -41,7 +40,7 @@ find_go() {
     if [[ -n $(go env GOTOOLCHAIN 2>/dev/null) ]]; then
         command -v go
     else
-        root=$(debian_packages go golang-go)
+        root=$(debian go extract golang-go)
         echo "$root/usr/bin/go"
     fi
 }
