@@ -284,6 +284,12 @@ owners_are_served() {
     eventually docker exec local true
 }
 
+has_begun_an_exec() {
+    local exec
+    exec=$(docker inspect --format '{{range .ExecIDs}}{{.}}{{end}}' "$1")
+    [[ $(curl --silent --unix-socket /run/docker.sock "http://docker/exec/$exec/json" | jq .Pid) -gt 0 ]]
+}
+
 start_briefly_certified() {
     docker rm --force "$1" &>/dev/null
     create_counter "$1" "$1" && docker start "$1"
@@ -297,8 +303,8 @@ end_brief_domain() {
     stop_daemons
 }
 
-test_certificates_renew_expire_and_renew_again() {
-    local GRANTED=$REGISTRY/brief
+test_containers_outlast_renewal_expiry_and_revocation() {
+    local GRANTED=$REGISTRY/brief grant waiting
     refused "choose from 10s" tcx-deploy serve --certificate-lifetime 1s
     TCX_DEPLOY_CERTIFICATE_LIFETIME=${LIFETIME}s own_domain brief 7471
     enrol_host brief 7472
@@ -306,7 +312,7 @@ test_certificates_renew_expire_and_renew_again() {
     trap end_brief_domain EXIT
     export TCX_HOST_SOCKET=$TCX_RIG_STATE/brief/run/host.sock
     sealed brief
-    tcx grant "$GRANTED" --logs host -- sh -c "$COUNT"
+    grant=$(tcx grant "$GRANTED" --logs host -- sh -c "$COUNT")
     eventually start_briefly_certified granted
     eventually start_briefly_certified local
 
@@ -316,6 +322,33 @@ test_certificates_renew_expire_and_renew_again() {
     kill_outright "$(root_vm_pid brief)"
     sleep $((LIFETIME + 1))
     owners_are_served
+
+    kill_outright "$(daemon_pid brief-deploy)"
+    sleep $((LIFETIME + 1))
+    goes_on granted local
+    refused "cannot reach the Deploy Service" tcx attest granted
+    docker exec local echo waited >late &
+    waiting=$!
+    eventually has_begun_an_exec local
+    # The shims must connect anew, and the one that is an owner cannot yet.
+    kill_outright "$(daemon_pid brief)"
+    revive brief
+    goes_on granted
+    sleep 2
+    has_status local running || fail "an expired certificate ended the container: $(docker logs --tail 1 local 2>&1)"
+    assert_eq "" "$(<late)"
+
+    revive brief-deploy
+    owners_are_served
+    wait "$waiting"
+    assert_eq waited "$(<late)"
+
+    tcx grant renew "$grant" --expires 2s
+    sleep 3
+    goes_on granted
+    tcx grant revoke "$grant"
+    tcx-deploy host revoke brief
+    exits 1 tcx attest granted
     goes_on granted local
     ends_whole granted local
 }

@@ -50,7 +50,7 @@ read_slowly() {
     local pause=70 part
     for ((part = 0; part < 16; part++)); do
         sleep "$pause"
-        pause=2
+        pause=1
         dd bs=1M count=64 iflag=fullblock status=none
     done
     cat
@@ -74,7 +74,7 @@ full_a_gigabyte_to_a_slow_reader_and_an_exec_that_sits_idle() {
     assert_eq "$(sh -c "$GIBIBYTE" | sha256sum)" "$(<received)"
     peak=$(memory_kib "$shim" VmHWM)
     echo "measured: the shim's peak was $peak KiB, its code included"
-    assert_at_most 49152 "$peak" "the shim's peak memory in KiB"
+    assert_at_most 32768 "$peak" "the shim's peak memory in KiB"
 
     exits 5 wait "$idle"
     assert_eq $'before\nafter' "$(<echoed)"
