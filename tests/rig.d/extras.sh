@@ -37,7 +37,7 @@ build_containerd() (
 # Go fetches the version of itself that a module asks for, if it is recent enough to know GOTOOLCHAIN.
 find_go() {
     local root
-    if [[ -n $(go env GOTOOLCHAIN 2>/dev/null) ]]; then
+    if [[ -n $(as_invoker go env GOTOOLCHAIN 2>/dev/null) ]]; then
         command -v go
     else
         root=$(debian go extract golang-go)

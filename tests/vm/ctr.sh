@@ -46,6 +46,10 @@ test_a_task_is_entered_paused_and_signalled_and_logs_to_a_file() {
     ctr task exec --exec-id three --log-uri "file://$PWD/exec.log" app echo logged
     assert_eq logged "$(<exec.log)"
 
+    ctr task metrics --format json app >usage
+    jq --exit-status '.pids.current >= 1 and (.memory.usage | .usage? // .) > 0' usage || fail "the metrics are $(<usage)"
+    assert_contains "$(ctr task metrics app)" memory.usage
+
     ctr task pause app
     task_is app PAUSED
     ctr task resume app
