@@ -42,9 +42,9 @@ test_tuning() {
     compare "/a/b 700 5:6" docker-init 4321 example.org
     local options=(--read-only --tmpfs /a:size=1m --tmpfs '/a/b:exec,size=2m,mode=700,uid=5,gid=6' --shm-size 128m
         --tmpfs '/tmp:size=3m,ro' --ulimit nofile=100:200 --ulimit core=0 --init --sysctl net.core.somaxconn=4321
-        --sysctl kernel.msgmax=9999 --sysctl kernel.domainname=example.org)
-    grant "${options[@]}"
-    container run --rm "${options[@]}" -- sh -c 'for d in /a /a/b /tmp /dev/shm; do stat -c "%n %a %u:%g" $d
+        --sysctl kernel.msgmax=9999)
+    grant "${options[@]}" --sysctl kernel.domainname=example.org
+    container run --rm "${options[@]}" --domainname example.org -- sh -c 'for d in /a /a/b /tmp /dev/shm; do stat -c "%n %a %u:%g" $d
         stat -f -c "%T %b" $d; cp /bin/true $d && $d/true; echo $?; done 2>&1; ulimit -Sn; ulimit -Hn; ulimit -Hc
         cd /proc; cat 1/comm sys/net/core/somaxconn sys/kernel/msgmax sys/kernel/domainname'
 }
