@@ -144,7 +144,8 @@ impl Machine for Linux {
     ) -> Result<(Box<dyn Process>, Pipes)> {
         let lower = self.layers.lock().await.open(&image).await?;
         let number = self.created.fetch_add(1, Ordering::Relaxed);
-        let (name, shares) = (plan.name().clone(), image.shares);
+        let name = plan.name().clone();
+        let shares: Vec<_> = image.shares.into_iter().zip(plan.shares.values().copied()).collect();
         let rootfs = blocking(move || rootfs::Rootfs::mount(number, &name, &lower, &shares)).await?;
         let (process, pipes) =
             process::Running::create(self.crun.clone(), number, rootfs, plan, confide).await?;

@@ -83,14 +83,13 @@ test_exec() {
 test_terminal() {
     compare "33 111" "got typed" "status 4"
     grant --stdin --tty
-    app --interactive --tty -- sh -c 'stty -echo; echo ready; read -r line; stty size; echo "got $line"; exit 4'
+    app --interactive --tty -- sh -c 'stty -echo; until [ "$(stty size 2>&1)" = "33 111" ]; do sleep 0.1; done; stty size
+        read -r line; echo "got $line"; exit 4'
     docker logs --follow app >followed &
-    eventually grep -q ready followed
-    curl --fail --silent --unix-socket /run/docker.sock --request POST 'http://docker/containers/app/resize?h=33&w=111'
-    # Docker's client would set the size of its own terminal, and wants one.
-    socat -t 60 - UNIX-CONNECT:/run/docker.sock,shut-none \
-        <<<$'POST /containers/app/attach?stream=1&stdin=1&stdout=1 HTTP/1.1\r\nHost: docker\r\n\r\ntyped' | tail -n 2
+    { eventually grep -qs 111 followed && echo typed; } |
+        socat -t 60 - SYSTEM:'stty rows 33 cols 111; docker attach app || true',pty,setsid,ctty,shut-none >attached
     wait $!
+    grep got attached
     cat followed
     echo "status $(docker wait app)"
 }
@@ -179,6 +178,8 @@ test_limits() {
     app --memory 96m --memory-swap 96m --cpus 1.5 --pids-limit 40 -- sleep 600
     inside "$show"
     stats
+    curl --fail --silent --unix-socket /run/docker.sock 'http://docker/containers/app/stats?stream=0&one-shot=1' |
+        jq --exit-status '.cpu_stats.cpu_usage.total_usage > 0 and .memory_stats.usage > 0'
     docker update --memory 64m --cpus 0.5 --pids-limit 12 app
     inside "$show"
     stats
@@ -283,7 +284,7 @@ test_volumes() {
     compare "tree/b/link" $'locked\nbusy' "Permission denied" "/etc/passwd" "33:33"
     app --volume data:/data --volume seeded:/etc -- sleep 600
     inside 'cd /data; mkdir -p tree/a; seq 300000 >tree/a/big; ln tree/a/big tree/hard; ln -s big tree/a/link; mkfifo tree/fifo
-        mv tree/a tree/b; cp /bin/busybox echo; ./echo runs; touch -d 2001-02-03 tree/hard; exec 3<echo; rm echo; wc -c <&3
+        mv tree/a tree/b; cp /bin/busybox echo; ./echo runs; touch -t 200102030405.06 tree/hard; exec 3<echo; rm echo; wc -c <&3
         tar c tree | tar x -C /tmp; diff tree/b/link /tmp/tree/hard; mkdir -m 1777 open; md5sum tree/hard; ls /etc/passwd'
     status docker exec --user 33:33 app sh -c 'touch /data/open/mine /data/other 2>&1'
     docker run --rm --volume data:/data busybox sh -c 'cd /data; find . | sort | xargs stat -c "%n %F %a %u:%g"; stat -c %h,%y tree/hard'

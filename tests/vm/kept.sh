@@ -80,19 +80,21 @@ on_small_disk() {
     local directory
     docker create --name app --runtime tcx --log-driver none --annotation io.tcx.disk-mib=256 "$@"
     directory=$(dirname "$(disk_of app)")
-    cp -a "$directory" saved
-    mount -t tmpfs -o size=64m small "$directory"
-    cp -a saved/. "$directory"
+    # By a link, as Docker unmounts what is in that directory at each stop.
+    mkdir small
+    mount -t tmpfs -o size=64m small small
+    trap 'umount --lazy small' EXIT
+    mv "$directory" small/directory
+    ln -s "$PWD/small/directory" "$directory"
 }
 
 test_a_full_host_gives_enospc_and_keeps_the_files() {
-    on_small_disk busybox sh -c '[ -e /small ] && exec md5sum /small; seq 100000 >/small; md5sum /small
+    on_small_disk busybox sh -c '[ -e /small ] && exec cat /small; seq 100000 >/small
         dd if=/dev/zero of=/big bs=1M count=100; sync'
-    docker start --attach app >first 2>err
+    docker start --attach app 2>err
     assert_contains "$(<err)" "No space left on device"
     assert_lacks "$(<err)" tcx:
-    assert_eq "$(seq 100000 | md5sum | cut -c -32)  /small" "$(<first)"
-    docker start --attach app | cmp - first
+    docker start --attach app | cmp - <(seq 100000)
 }
 
 test_a_write_that_the_host_fails_is_an_error_and_the_disk_is_not_kept() {

@@ -19,7 +19,7 @@ use rustix::{
     },
 };
 use tcx_pki::{Name, Result};
-use tcx_policy::User;
+use tcx_policy::{Share, User};
 
 use super::{Doing, share, writable};
 
@@ -37,7 +37,7 @@ pub struct Rootfs {
 
 impl Rootfs {
     /// `lower` is topmost first.
-    pub fn mount(number: u64, name: &Name, lower: &[String], shares: &[OwnedFd]) -> Result<Self> {
+    pub fn mount(number: u64, name: &Name, lower: &[String], shares: &[(OwnedFd, Share)]) -> Result<Self> {
         let bundle = format!("/run/bundles/{number}");
         let rootfs = Self {
             path: format!("{bundle}/rootfs"),

@@ -13,6 +13,7 @@ use rustix::{
         fsconfig_set_string, fsmount, fsopen, move_mount,
     },
 };
+use tcx_policy::Share;
 
 /// Only memory maps are cached, so each side sees the other's changes at once. The guest checks
 /// permissions itself, and a file of the host's can carry no capability.
@@ -27,7 +28,7 @@ const OPTIONS: [(&str, &str); 7] = [
     ("locktimeout", "1"),
 ];
 
-pub fn mount(connection: &OwnedFd, at: &str) -> io::Result<()> {
+pub fn mount((connection, share): &(OwnedFd, Share), at: &str) -> io::Result<()> {
     let context = fsopen("9p", FsOpenFlags::FSOPEN_CLOEXEC)?;
     let descriptor = connection.as_raw_fd().to_string();
     for (name, value) in OPTIONS.into_iter().chain(["rfdno", "wfdno"].map(|name| (name, descriptor.as_str())))
@@ -38,7 +39,10 @@ pub fn mount(connection: &OwnedFd, at: &str) -> io::Result<()> {
         fsconfig_set_flag(&context, flag)?;
     }
     fsconfig_create(&context)?;
-    let mount = fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::MOUNT_ATTR_NODEV)?;
+    // crun sets the other flags afresh.
+    let mut attributes = MountAttrFlags::MOUNT_ATTR_NODEV;
+    attributes.set(MountAttrFlags::MOUNT_ATTR_NOSYMFOLLOW, !share.trusted);
+    let mount = fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, attributes)?;
     // A link here would have the container given whichever of the guest's files the host likes.
     match FileType::from_raw_mode(fstat(&mount)?.st_mode) {
         FileType::Directory => fs::create_dir(at)?,

@@ -69,7 +69,10 @@ impl ContainerRequest {
                 default_capabilities || self.capabilities == grant.capabilities,
                 "these capabilities (capabilities); leave out --cap-add and --cap-drop",
             ),
-            (!self.stdin || grant.stdin, "stdin (stdin); leave out -i, or grant it with `tcx grant --stdin`"),
+            (
+                !self.stdin || grant.stdin,
+                "stdin (stdin); leave out -i (with ctr, use --null-io or --log-uri), or grant it with `tcx grant --stdin`",
+            ),
             (
                 !self.terminal || grant.terminal,
                 "a terminal (terminal); leave out -t, or grant it with `tcx grant --tty`",
@@ -80,7 +83,7 @@ impl ContainerRequest {
             ),
             (
                 !self.no_new_privileges || grant.no_new_privileges,
-                "no-new-privileges (no_new_privileges); leave it out",
+                "no-new-privileges (no_new_privileges); leave it out (with ctr, use --allow-new-privs), or grant it with `tcx grant --no-new-privileges`",
             ),
             (
                 self.volumes.iter().all(|path| grant.volumes.contains(path)),
@@ -127,7 +130,10 @@ impl ContainerRequest {
                 == (&created.user, &created.groups, &created.working_dir);
         let checks = [
             (grant.exec.contains(&self.args), "this command (exec); grant it with `tcx grant --exec`"),
-            (!self.stdin && !self.terminal, "stdin or a terminal for a command (exec); leave out -i and -t"),
+            (
+                !self.stdin && !self.terminal,
+                "stdin or a terminal for a command (exec); leave out -i and -t (with ctr, use --log-uri)",
+            ),
             (
                 is_as_created,
                 "another environment, user or directory for a command (exec); leave out -e, -u and -w",

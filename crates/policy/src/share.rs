@@ -37,7 +37,7 @@ impl Share {
 
     pub(crate) fn mount_options(self) -> String {
         let access = if self.writable { "rw" } else { "ro" };
-        let limits = if self.trusted { "" } else { ",nosuid,noexec,nosymfollow" };
+        let limits = if self.trusted { "" } else { ",nosuid,noexec" };
         format!("bind,rprivate,nodev,{access}{limits}")
     }
 }

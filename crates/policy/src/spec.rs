@@ -47,7 +47,7 @@ pub struct Layout<'a> {
     pub sandbox_files: &'a str,
     /// The directory behind each of the plan's volumes.
     pub volumes: &'a [String],
-    /// Where each of its shares is mounted.
+    /// Where each of its shares is mounted: with `nosymfollow`, which crun lacks, unless it is trusted.
     pub shares: &'a [String],
     pub init: &'a str,
 }

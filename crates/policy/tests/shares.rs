@@ -35,7 +35,7 @@ fn a_share_is_read_only_and_inert_unless_the_grant_says_otherwise() {
         let mount = spec["mounts"].as_array().unwrap().iter().find(|mount| mount["destination"] == path);
         mount.unwrap()["options"].to_string().replace('"', "")
     };
-    assert_eq!(options("/a"), "[bind,rprivate,nodev,ro,nosuid,noexec,nosymfollow]");
+    assert_eq!(options("/a"), "[bind,rprivate,nodev,ro,nosuid,noexec]");
     assert_eq!(options("/b"), "[bind,rprivate,nodev,rw]");
 }
 
