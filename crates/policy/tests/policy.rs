@@ -54,12 +54,13 @@ fn config() -> ImageConfig {
 
 fn spec(grant: &ContainerGrant, request: &ContainerRequest) -> Value {
     let plan = Plan::new(&config(), grant, request).unwrap();
+    let shares: Vec<_> = plan.shares.keys().cloned().collect();
     let layout = Layout {
         root: "/root",
         cgroup: "/c",
         sandbox_files: "/files",
         volumes: &plan.volumes,
-        shares: &[],
+        shares: &shares,
         init: "/init",
     };
     plan.spec(&User::resolve(&plan.user, "", "").unwrap(), &layout)
@@ -173,12 +174,13 @@ prop_compose! {
     fn requests()(
         args in vec("[ab]", 0..2), env in vec("(A|B|HOSTNAME|PATH|TERM)=(1|xterm|a b)", 0..3), user in option::weighted(0.2, "[01]:0"),
         groups in vec(1..3u32, 0..2), working_dir in option::weighted(0.2, "/[ab]"), volumes in vec("/[ab]", 0..2),
-        flags in [prop::bool::weighted(0.2); 5], tmpfs in btree_map("/[ab]", (1..3u64).prop_map(Tmpfs::shm), 0..2),
+        flags in [prop::bool::weighted(0.2); 6], sysctls in btree_map("net\\.[ab]", "[01]", 0..2),
+        shares in btree_map("/[st]", any::<bool>(), 0..2), tmpfs in btree_map("/[ab]", (1..3u64).prop_map(Tmpfs::shm), 0..2),
         ulimits in btree_map("core|nofile", (1..3u64).prop_map(|soft| Ulimit { soft, hard: 2 }), 0..2),
     ) -> ContainerRequest {
-        let [stdin, terminal, read_only, no_new_privileges, is_admin] = flags;
+        let [stdin, terminal, read_only, no_new_privileges, is_admin, init] = flags;
         let capabilities = if is_admin { capabilities::parse("ALL").unwrap() } else { capabilities::default_set() };
-        ContainerRequest { args, env, user, groups, working_dir, capabilities, stdin, terminal, read_only, no_new_privileges, volumes, tmpfs, ulimits }
+        ContainerRequest { args, env, user, groups, working_dir, capabilities, stdin, terminal, read_only, no_new_privileges, volumes, tmpfs, ulimits, init, sysctls, shares }
     }
 }
 
@@ -197,6 +199,9 @@ fn granting(request: ContainerRequest) -> ContainerGrant {
         volumes,
         tmpfs,
         ulimits,
+        init,
+        sysctls,
+        shares,
     } = request;
     env.truncate(1);
     ContainerGrant {
@@ -213,6 +218,12 @@ fn granting(request: ContainerRequest) -> ContainerGrant {
         volumes,
         tmpfs,
         ulimits,
+        init,
+        sysctls,
+        shares: shares
+            .into_iter()
+            .map(|(path, writable)| (path, Share { writable, trusted: false }))
+            .collect(),
         ..ContainerGrant::new(IMAGE)
     }
 }
@@ -229,7 +240,7 @@ proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::with_cases(500) })]
 
     #[test]
-    fn no_request_changes_the_spec_beyond_its_host_name_and_a_granted_terminal(granted in requests(), request in requests()) {
+    fn no_request_changes_the_spec_beyond_its_host_name_and_a_granted_terminal_and_shares(granted in requests(), request in requests()) {
         let grant = granting(granted);
         let without_host_name = |request| {
             let mut spec = spec(&grant, request);
@@ -237,13 +248,14 @@ proptest! {
             spec["process"]["env"].as_array_mut().unwrap().sort_by_key(Value::to_string);
             spec
         };
-        let least = ContainerRequest { terminal: request.terminal && grant.terminal, ..Default::default() };
+        let shares = request.shares.iter().filter_map(|(path, asked)| Some((path.clone(), *asked & grant.shares.get(path)?.writable))).collect();
+        let least = ContainerRequest { terminal: request.terminal && grant.terminal, shares, ..Default::default() };
         prop_assert_eq!(without_host_name(&request), without_host_name(&least));
         prop_assert!(serde_json::from_value::<oci_spec::runtime::Spec>(spec(&grant, &request)).is_ok());
     }
 
     #[test]
-    fn what_is_granted_may_be_asked_for_and_any_one_thing_more_may_not(mut request in requests(), field in 0..13usize) {
+    fn what_is_granted_may_be_asked_for_and_any_one_thing_more_may_not(mut request in requests(), field in 0..16usize) {
         request.env.truncate(1);
         let bound = bound(granting(request.clone()));
         prop_assert!(create(&bound, &request).is_ok());
@@ -261,6 +273,9 @@ proptest! {
             9 => { request.no_new_privileges = true; "no_new_privileges" }
             10 => { request.tmpfs.insert("/a".into(), Tmpfs::shm(9)); "tmpfs" }
             11 => { request.ulimits.insert("core".into(), Ulimit { soft: 9, hard: 9 }); "ulimits" }
+            12 => { request.init = true; "init" }
+            13 => { request.sysctls.insert("net.a".into(), "9".into()); "sysctls" }
+            14 => { request.shares.insert("/s".into(), true); "shares" }
             _ => { request.volumes.push("/c".into()); "volumes" }
         };
         if request != before {

@@ -73,7 +73,7 @@ proptest! {
         let path = text.split(':').next().unwrap();
         let is_plain = is_valid(ContainerGrant { shares: [(path.trim_end_matches('/').into(), Share::default())].into(), ..grant(&[]) });
         if let Ok((path, share)) = Share::parse(&text) {
-            prop_assert!(is_plain && path.starts_with('/') && path != "/proc" && !format!("{path}/").contains("/../"));
+            prop_assert!(is_plain && path.starts_with('/') && path != "/proc" && path.split('/').all(|part| part != ".."));
             prop_assert!((!share.writable || text.contains("rw")) && share.trusted == text.contains("trusted"));
         }
     }
