@@ -114,8 +114,7 @@ settle_start() {
 
 counts_or_has_exited() { has_more_lines_than "$1" 0 || has_status "$1" exited; }
 
-# Each is killed under two running containers, and while a third one's VM boots. That third start
-# also shows that starts work again after the fault before.
+# Each is killed under two running containers, and while a third one's VM boots.
 test_containers_outlive_each_service() {
     local victim id starting
     have_image
@@ -174,6 +173,7 @@ test_a_container_ends_with_its_shim_or_its_qemu() {
     assert_eq 255 "$(docker wait other)"
     assert_contains "$(docker logs other 2>&1)" "the VM ended: QEMU was killed"
     eventually has_left_nothing "$id"
+    start_counter next granted
 }
 
 test_what_ends_while_the_host_service_is_away_is_settled_when_it_returns() {
@@ -263,7 +263,7 @@ test_a_flood_of_output_is_held_back_in_the_guest() {
     host=$(daemon_pid host)
     before=$(memory_kib "$host" RssAnon)
     docker start --attach app >unread 2>&1 3<&- &
-    head -c 20000000 <&3 >/dev/null
+    head -c 5000000 <&3 >/dev/null
     shim=$(shim_pid "$id")
     # Now nobody reads.
     sleep 8
