@@ -13,6 +13,7 @@ test:
 
 test-full:
 	TCX_FULL=1 $(MAKE) test
+	TCX_RIG_NO_BUILD=1 tests/variants
 
 test-code:
 	nice $(MAKE) --jobs=1 --keep-going test-rust lint
