@@ -7,7 +7,7 @@ use std::{
 
 use tcx_guest::Guest;
 use tcx_layer::Manifest;
-use tcx_pki::{Digest, Envelope, Name, Result, Secret, records::Writer, refusal, require};
+use tcx_pki::{Digest, Envelope, Name, Result, Secret, records::Writer, refusal, require, statements::Mode};
 use tcx_policy::{Allowed, Caller, ContainerRequest, Logs, Plan, signals};
 use tcx_proto::{
     Message,
@@ -94,7 +94,7 @@ impl Sandbox {
     }
 
     pub async fn configure(&self, _: Allowed, binding: &Binding, configure: Configure) -> Result<()> {
-        let configure = configure::checked(configure, binding.bound.mode)?;
+        let mut configure = configure::checked(configure, binding.bound.mode)?;
         let step = &mut self.setup.lock().await.configured;
         if let Some((last, answer)) = step {
             require!(
@@ -102,6 +102,10 @@ impl Sandbox {
                 OutOfOrder,
                 "the sandbox is configured already, with another host name"
             );
+            // A reader that met two versions could piece `localhost` together from them.
+            if binding.bound.mode == Mode::Granted {
+                configure.hosts.clone_from(&last.hosts);
+            }
             if *last == configure {
                 return answer.clone();
             }

@@ -35,7 +35,7 @@ pub struct Command {
 pub struct Expected {
     /// The grant that it must be bound to [default: any of that owner's]
     #[arg(long, value_name = "ID")]
-    grant: Option<String>,
+    pub grant: Option<String>,
     /// The sealed image that it must run, as `tcx image seal` printed it
     #[arg(long, value_name = "ID")]
     image: Option<Digest>,

@@ -5,7 +5,7 @@ use std::{env, fs, path::PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use tcx_client::{Agent, HostIdentity, Identity};
 use tcx_evidence::Outcome;
-use tcx_pki::random;
+use tcx_pki::{random, statements::Mode};
 use tcx_policy::ContainerRequest;
 use tcx_proto::agent::{Exec, ProcessId, Stdio, request::Call, response::Answer};
 use tcx_transport::stream::Endpoint;
@@ -45,6 +45,12 @@ impl Console {
             bail!(
                 "the container's VM is not verified, so nothing was sent to it: {}",
                 printable(&check.detail)
+            );
+        }
+        if let (Some(Mode::Granted), Some(grant), None) = (report.mode, report.grant, &expected.grant) {
+            eprintln!(
+                "tcx: the host led to a VM of your grant {0}; `--grant {0}` refuses any other",
+                grant.short()
             );
         }
         let agent = Agent::as_owner(route, &identity);

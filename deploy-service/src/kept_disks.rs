@@ -40,13 +40,13 @@ impl Service {
         require!(
             mode != Mode::Granted || receipt.grant == policy.id(),
             BadDisk,
-            "the container's disk was written under grant {}, and opens under no other",
+            "the container's disk was written under grant {}, and opens under no other; to keep its files, grant those terms again",
             receipt.grant.short()
         );
         require!(
             tables.resume_disk(earlier, vm)?,
             BadDisk,
-            "this is an older copy of the container's disk, which has been opened since"
+            "this is an older copy of the container's disk, which has been opened since, or a start was cut off as it opened it"
         );
         secrets.push(self.master.disk_secret(earlier));
         Ok(secrets)

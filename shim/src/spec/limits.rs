@@ -14,7 +14,9 @@ const DEFAULT_SHARES: u64 = 1024;
 const DEFAULT_PERIOD: u64 = 100_000;
 
 /// The guest's kernel, its agent, and the bounce buffers that hardware needs. They also take a twelfth of the limit.
-const OVERHEAD_MIB: u64 = 144;
+const OVERHEAD_MIB: u64 = 112;
+/// The guest keeps a tag and a map entry, 60 bytes, for each block that is written.
+const DISK_PER_MEMORY: u64 = 64;
 const LEAST_VM_MIB: u64 = 192;
 
 /// `limits` after a `docker update`.
@@ -62,7 +64,8 @@ impl Sizes {
     pub fn holding(self, limits: &Limits) -> Self {
         let clamp = |number: u64| number.try_into().unwrap_or(u32::MAX);
         let mib = limits.memory_bytes.div_ceil(1 << 20);
-        let memory_mib = if mib == 0 { 0 } else { LEAST_VM_MIB.max(mib + mib / 12 + OVERHEAD_MIB) };
+        let overhead = mib / 12 + OVERHEAD_MIB + u64::from(self.disk_mib) / DISK_PER_MEMORY;
+        let memory_mib = if mib == 0 { 0 } else { LEAST_VM_MIB.max(mib + overhead) };
         let period = if limits.cpu_period == 0 { DEFAULT_PERIOD } else { limits.cpu_period };
         Self {
             memory_mib: self.memory_mib.max(clamp(memory_mib)),
@@ -116,7 +119,8 @@ mod tests {
     fn a_vm_holds_its_own_limits_and_no_larger() {
         let limits = Limits { memory_bytes: 1200 << 20, cpu_quota: 150_000, ..Limits::default() };
         let sizes = UNSET.holding(&limits);
-        assert_eq!((sizes.memory_mib, sizes.vcpus), (1444, 2));
+        assert_eq!((sizes.memory_mib, sizes.vcpus), (1413, 2));
+        assert_eq!(Sizes { disk_mib: 16384, ..UNSET }.holding(&limits).memory_mib, 1412 + 256);
         assert_eq!(UNSET.holding(&Limits::default()), UNSET);
         assert!(sizes.require_room_for(&limits).is_ok());
         for larger in [r#"{"memory":{"limit":9223372036854775807}}"#, r#"{"cpu":{"quota":200001}}"#] {

@@ -257,6 +257,21 @@ async fn the_host_names_no_interface_that_is_a_path_or_a_setting_for_all() {
 }
 
 #[tokio::test]
+async fn the_host_may_change_the_resolver_and_not_the_hosts_file() {
+    let vm = Scene::new().await.running().await;
+    let mut host = vm.as_host().await;
+    vm.machine.take();
+    host.call(Call::Configure(Configure { hosts: b"10.0.0.1 a".into(), ..Default::default() }))
+        .await
+        .unwrap();
+    assert!(vm.machine.take().is_empty());
+    host.call(Call::Configure(Configure { resolv_conf: b"search a".into(), ..Default::default() }))
+        .await
+        .unwrap();
+    assert_eq!(vm.machine.take(), ["configure"]);
+}
+
+#[tokio::test]
 async fn the_host_serves_only_the_shares_that_the_grant_names() {
     let scene =
         Scene::with(|terms| terms.containers[0].shares = [("/in".into(), Default::default())].into()).await;
