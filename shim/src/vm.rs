@@ -58,6 +58,7 @@ impl Vm {
             memory_mib: sizes.memory_mib,
             vcpus: sizes.vcpus,
             end_with_caller: true,
+            ..Default::default()
         };
         // The Host Service's boot timeout is the deadline.
         let acquired = host::local(socket)

@@ -54,6 +54,8 @@ pub struct Labels {
     pub grant: String,
     pub mode: String,
     pub image: String,
+    #[serde(default)]
+    pub pod: String,
 }
 
 impl Record {
@@ -102,20 +104,20 @@ impl Guest {
 
 impl From<Record> for host::Vm {
     fn from(record: Record) -> Self {
-        let Labels { owner, grant, mode, image } = record.labels;
+        let Labels { owner, grant, mode, image, pod } = record.labels;
         Self {
             id: record.id,
             platform: record.platform.to_string(),
             memory_mib: record.size.memory_mib,
             vcpus: record.size.vcpus,
             created: record.created.0,
-            labels: Some(host::Labels { owner, grant, mode, image }),
+            labels: Some(host::Labels { owner, grant, mode, image, pod }),
         }
     }
 }
 
 impl From<host::Labels> for Labels {
-    fn from(host::Labels { owner, grant, mode, image }: host::Labels) -> Self {
-        Self { owner, grant, mode, image }
+    fn from(host::Labels { owner, grant, mode, image, pod }: host::Labels) -> Self {
+        Self { owner, grant, mode, image, pod }
     }
 }

@@ -175,7 +175,14 @@ async fn install(
         .await?;
     disk.opened(bound.keeps_disk);
     let image = Envelope::parse(&manifest)?.digest().to_string();
-    vm.label(Labels { owner: bound.owner, grant: bound.grant, mode: bound.mode, image }).await?;
+    vm.label(Labels {
+        owner: bound.owner,
+        grant: bound.grant,
+        mode: bound.mode,
+        image,
+        ..Default::default()
+    })
+    .await?;
 
     let request = serde_json::to_vec(&request)?;
     let create = Create {
