@@ -11,8 +11,9 @@ build_parts() {
     local backend
     backend=$(vsock_backend)
     add_program "$backend/vhost-device-vsock"
-    [[ ${TCX_RIG_CONTAINERD:-} != 2 ]] || add_containerd_2
+    [[ ${TCX_RIG_CONTAINERD:-} != 2 ]] || add_programs containerd_2
     [[ ${TCX_RIG_COMPOSE:-${TCX_FULL:-}} != 1 ]] || add_compose
+    [[ $TCX_RIG_PODS != k8s ]] || add_programs kubernetes
     [[ ${TCX_RIG_NO_TCX:-} == 1 ]] || build_tcx
 }
 
@@ -26,10 +27,10 @@ add_compose() {
     export TCX_RIG_MARIADB TCX_RIG_PYMYSQL
 }
 
-# These come before Debian's on the rig's PATH.
-add_containerd_2() {
+# add_programs FUNCTION: all in the directory that it prints. They come before Debian's on the rig's PATH.
+add_programs() {
     local built program
-    built=$(containerd_2)
+    built=$("$1")
     for program in "$built"/*; do
         add_program "$program"
     done

@@ -6,6 +6,7 @@ start_docker_and_registry() {
     export REGISTRY=127.0.0.1:5000
 
     install -D -m 644 "$config/containerd.toml" /etc/containerd/config.toml
+    [[ -z $TCX_RIG_PODS ]] || configure_cri
     start_daemon containerd containerd --root "$TCX_RIG_STATE/containerd"
 
     cp -r "$RIG_IMAGES/registry" "$TCX_RIG_STATE/registry"

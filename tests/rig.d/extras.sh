@@ -2,6 +2,7 @@
 # Programs that only some tests need. They stay out of the tools root, on which every build depends.
 
 CONTAINERD_2_VERSION=2.4.3
+KUBERNETES_PACKAGES=(kubernetes-{server,node,client}"=1.34.3" etcd=3.4.16)
 
 # debian KIND VARIANT PACKAGE,...: prints a directory with these packages of Debian 13, and those they
 # need. VARIANT is mmdebstrap's: `extract` gives only their files, and `essential` a system.
@@ -32,6 +33,22 @@ build_containerd() (
     as_invoker env CGO_ENABLED=0 GOTOOLCHAIN=auto GOBIN="$work" nice "$go" install -trimpath -ldflags=-s \
         github.com/containerd/containerd/v2/cmd/{containerd,containerd-shim-runc-v2,ctr}@v"$CONTAINERD_2_VERSION"
     install "$work"/* "$1"
+)
+
+# Prints a directory that holds etcd, kubectl and Kubernetes' daemons.
+kubernetes() {
+    cached kubernetes "$(echo "${KUBERNETES_PACKAGES[*]} $(declare -f install_kubernetes)" | text_key)" \
+        "a copy of Kubernetes from conda-forge" install_kubernetes
+}
+
+install_kubernetes() (
+    command -v micromamba ||
+        die "micromamba is needed to fetch Kubernetes from conda-forge: install it, and put it on PATH"
+    work=$(as_invoker mktemp -d)
+    trap 'remove_tree "$work"' EXIT
+    as_invoker micromamba create --yes --root-prefix "$work/root" --prefix "$work/prefix" \
+        --override-channels --channel conda-forge "${KUBERNETES_PACKAGES[@]}"
+    install "$work"/prefix/bin/{etcd,kubectl,kubelet,kube-{apiserver,controller-manager,scheduler,proxy}} "$1"
 )
 
 # Go fetches the version of itself that a module asks for, if it is recent enough to know GOTOOLCHAIN.

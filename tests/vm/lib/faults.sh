@@ -2,6 +2,7 @@
 # Killing the rig's processes, bringing its daemons back, and measuring both.
 
 RIG_DAEMONS=(deploy host containerd dockerd)
+[[ ${TCX_RIG_NO_TCX:-} != 1 ]] || RIG_DAEMONS=(containerd dockerd)
 
 # qemu_pid VM
 qemu_pid() { pgrep --full -- "^qemu-system.* -name tcx-$1"; }
