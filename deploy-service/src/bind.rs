@@ -63,6 +63,9 @@ impl Service {
             );
             require_unspent(tables, &vm, &nonce)?;
             let chosen = match required(selector.choice, "grant")? {
+                Choice::Stored(stored) if stored.image.is_empty() => {
+                    self.usable(named(tables, &stored.grant, "`tcx grant -f FILE`")?, &host.name, true)?
+                }
                 Choice::Stored(stored) => self.choose_stored(tables, &stored, &host.name)?,
                 Choice::OneOff(envelope) => self.choose_one_off(envelope, &host.name)?,
             };
@@ -156,14 +159,7 @@ impl Service {
         let mut rows =
             tables.grants(GrantFilter { image: Some(image), ..GrantFilter::default() }, u32::MAX)?;
         if !stored.grant.is_empty() {
-            let row = named_grant(tables, None, &stored.grant)?;
-            let row = row.ok_or_else(|| {
-                refusal!(
-                    NoGrant,
-                    "there is no grant {}; the image's owner makes one with `tcx grant IMAGE`",
-                    stored.grant
-                )
-            })?;
+            let row = named(tables, &stored.grant, "`tcx grant IMAGE`")?;
             let (id, image) = (row.id.short(), image.short());
             require!(
                 rows.iter().all(|other| other.owner == row.owner),
@@ -175,13 +171,13 @@ impl Service {
                 WrongImage,
                 "grant {id} is for another image than {image}; name a grant of this image"
             );
-            return self.usable(row, host);
+            return self.usable(row, host, false);
         }
 
         rows.sort_by_key(|row| (!row.revoked, row.changed));
         let (mut usable, mut reason) = (Vec::new(), no_grant(image));
         for row in rows {
-            match self.usable(row, host) {
+            match self.usable(row, host, false) {
                 Ok(chosen) => usable.push(chosen),
                 Err(refusal) => reason = refusal,
             }
@@ -196,7 +192,7 @@ impl Service {
         usable.pop().ok_or(reason)
     }
 
-    fn usable(&self, row: GrantRow, host: &Name) -> Result<Chosen> {
+    fn usable(&self, row: GrantRow, host: &Name, for_pod: bool) -> Result<Chosen> {
         let id = row.id.short();
         require!(
             !row.revoked,
@@ -206,6 +202,12 @@ impl Service {
         );
         let envelope = self.envelope(&row)?;
         let policy = Policy::open(self.domain(), &envelope)?;
+        let (kind, command) = if for_pod { ("a pod", "-f FILE") } else { ("a single container", "IMAGE") };
+        require!(
+            policy.terms().pod.is_some() == for_pod,
+            NoGrant,
+            "grant {id} is not for {kind}; its owner makes one that is with `tcx grant {command}`"
+        );
         self.require_current(&policy, host)?;
         require!(
             !policy.is_exhausted(row.binds),
@@ -231,6 +233,12 @@ impl Service {
         );
         Ok(())
     }
+}
+
+fn named(tables: &dyn Tables, id: &str, command: &str) -> Result<GrantRow> {
+    named_grant(tables, None, id)?.ok_or_else(|| {
+        refusal!(NoGrant, "there is no grant {id}; the image's owner makes one with {command}")
+    })
 }
 
 fn require_unspent(tables: &dyn Tables, vm: &Attested, nonce: &[u8; 32]) -> Result<()> {

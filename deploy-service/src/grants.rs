@@ -22,6 +22,11 @@ impl Service {
     /// Granting the same terms again reinstates them.
     pub(crate) fn put_grant(&self, session: &Session, request: PutGrantRequest) -> Result<Digest> {
         let (owner, policy) = self.own_policy(session, &request.grant)?;
+        require!(
+            !policy.is_open(),
+            Malformed,
+            "an open grant is for one VM of its owner's, and is never kept"
+        );
         let id = policy.id();
         let mut images = request
             .images

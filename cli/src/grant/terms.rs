@@ -125,6 +125,7 @@ impl Request {
             },
             hosts: (!self.host.is_empty()).then(|| self.host.iter().cloned().collect()),
             max_binds: self.max_binds,
+            pod: None,
         })
     }
 

@@ -207,8 +207,10 @@ fn describe(mode: Mode) -> &'static str {
 
 fn image(running: &[Digest], receipt: &Receipt, expected: &Expectation) -> Result<String> {
     require!(!running.is_empty(), WrongImage, "the VM has no container");
+    // An open grant names none, and only its owner drives the VM.
+    let is_open = receipt.images.is_empty() && receipt.mode != Mode::Granted;
     require!(
-        running.iter().all(|image| receipt.images.contains(image)),
+        is_open || running.iter().all(|image| receipt.images.contains(image)),
         WrongImage,
         "the VM runs an image that its grant does not name"
     );

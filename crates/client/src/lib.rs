@@ -15,4 +15,4 @@ pub use deploy::Deploy;
 pub use grants::{GrantRecord, SealedImage};
 pub use host::Route;
 pub use identity::{HostIdentity, Identity};
-pub use one_off::OneOff;
+pub use one_off::{Brought, OneOff};

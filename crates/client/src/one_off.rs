@@ -1,8 +1,11 @@
 //! Running an ordinary image as its owner.
 
 use tcx_layer::{Contents, ImageConfig, Layer, Manifest};
-use tcx_pki::{Envelope, Result};
-use tcx_policy::{ContainerGrant, ContainerRequest, Grant, Logs, Share, Terms};
+use tcx_pki::{Envelope, Name, Result};
+use tcx_policy::{
+    ContainerGrant, ContainerRequest, Grant, Logs, Share, Terms,
+    pod::{Member, Pod},
+};
 use tcx_proto::common::{SecretBytes, Selector, selector::Choice};
 
 use crate::Identity;
@@ -10,6 +13,14 @@ use crate::Identity;
 /// What goes into `Bind` and `Create`.
 pub struct OneOff {
     pub selector: Selector,
+    pub manifest: Vec<u8>,
+    pub key: SecretBytes,
+    pub request: ContainerRequest,
+}
+
+/// What goes into `Create`, for one container under an open grant.
+pub struct Brought {
+    pub terms: ContainerGrant,
     pub manifest: Vec<u8>,
     pub key: SecretBytes,
     pub request: ContainerRequest,
@@ -26,6 +37,49 @@ impl Identity {
         request: ContainerRequest,
         seccomp: Option<serde_json::Value>,
     ) -> Result<OneOff> {
+        let Brought { terms, manifest, key, request } = self.bring(layers, request, seccomp)?;
+        Ok(OneOff { selector: self.select(vec![terms], None)?, manifest, key, request })
+    }
+
+    /// A grant for one pod, whose containers this owner will bring as they come.
+    pub fn open_pod(&self) -> Result<Selector> {
+        self.select(Vec::new(), Some(Pod { is_open: true, ..Pod::default() }))
+    }
+
+    /// As [`Self::one_off`], for a container of such a pod.
+    pub fn bring_member(
+        &self,
+        layers: Vec<Layer>,
+        mut request: ContainerRequest,
+        seccomp: Option<serde_json::Value>,
+        (name, member): (Name, Member),
+    ) -> Result<Brought> {
+        let asked = request.member.take();
+        let mut brought = self.bring(layers, request, seccomp)?;
+        (brought.terms.name, brought.terms.member, brought.request.member) = (name, Some(member), asked);
+        Ok(brought)
+    }
+
+    fn select(&self, containers: Vec<ContainerGrant>, pod: Option<Pod>) -> Result<Selector> {
+        let terms = Terms {
+            domain: self.credential.domain.id(),
+            owner: self.name.clone(),
+            containers,
+            logs: Logs::Host,
+            hosts: None,
+            max_binds: None,
+            pod,
+        };
+        let grant = self.credential.sign(&Grant::new(&terms, None)?)?;
+        Ok(Selector { choice: Some(Choice::OneOff(grant)), kept_disk: None })
+    }
+
+    fn bring(
+        &self,
+        layers: Vec<Layer>,
+        request: ContainerRequest,
+        seccomp: Option<serde_json::Value>,
+    ) -> Result<Brought> {
         let config = ImageConfig {
             cmd: request.args,
             env: request.env,
@@ -53,7 +107,7 @@ impl Identity {
             shares,
             ..
         } = request;
-        let container = ContainerGrant {
+        let terms = ContainerGrant {
             capabilities: capabilities.clone(),
             groups,
             stdin,
@@ -71,19 +125,8 @@ impl Identity {
                 .collect(),
             ..ContainerGrant::new(Envelope::parse(&manifest)?.digest())
         };
-        let terms = Terms {
-            domain,
-            owner: self.name.clone(),
-            containers: vec![container],
-            logs: Logs::Host,
-            hosts: None,
-            max_binds: None,
-        };
-        Ok(OneOff {
-            selector: Selector {
-                choice: Some(Choice::OneOff(self.credential.sign(&Grant::new(&terms, None)?)?)),
-                kept_disk: None,
-            },
+        Ok(Brought {
+            terms,
             manifest,
             key: (&unsigned.key(&self.secret)?).into(),
             request: ContainerRequest {

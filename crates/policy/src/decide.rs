@@ -1,8 +1,10 @@
 //! Who may do what to a VM. The agent asks this once for every call and every stream.
 
+use std::collections::BTreeMap;
+
 use tcx_pki::{Digest, Name, Result, refusal, require, statements::Mode};
 
-use crate::{ContainerRequest, Policy, signals};
+use crate::{ContainerRequest, Logs, Policy, request::for_pod, signals};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Caller {
@@ -79,6 +81,24 @@ pub enum Action<'a> {
     RunTool,
     /// The output is already sealed if the grant says so.
     ReadOutput,
+    /// The latest output again, in the clear.
+    ReadHistory,
+    /// A termination message.
+    ReadMessage {
+        container: &'a str,
+    },
+    /// Creating a container that comes with its own terms.
+    Bring,
+    /// Copying files to the volume at `path`: their names, and the digests of their contents.
+    Fill {
+        container: &'a str,
+        path: &'a str,
+        files: &'a BTreeMap<&'a str, Digest>,
+    },
+    /// A connection to the sandbox's loopback.
+    Forward {
+        port: u16,
+    },
 }
 
 /// Permission for one call. Only [`decide`] makes one, and the agent's handlers take it.
@@ -100,6 +120,50 @@ pub fn decide(bound: Option<&Bound>, caller: &Caller, action: Action<'_>) -> Res
                 *caller == Caller::Owner(signer.clone()),
                 WrongOwner,
                 "only owner {signer} may bring its own grant, over mutual TLS"
+            );
+        }
+        _ if bound.is_some_and(|bound| bound.policy.is_open()) => {
+            owner_only(bound, caller, "call a VM whose grant is open")?;
+        }
+        Action::Bring => {
+            let id = driven_by(bound, caller)?.id().short();
+            return Err(refusal!(NotGranted, "grant {id} does not allow a container that it does not name"));
+        }
+        Action::ReadHistory => {
+            let policy = owner_only(bound, caller, "read a container's output in the clear")?;
+            require!(
+                policy.terms().logs != Logs::Nobody,
+                NotGranted,
+                "grant {} lets nobody read the output (logs)",
+                policy.id().short()
+            );
+        }
+        Action::ReadMessage { container } => {
+            let policy = driven_by(bound, caller)?;
+            require!(
+                policy.container(container)?.member.as_ref().is_some_and(|member| member.host_reads_message),
+                NotGranted,
+                "grant {} does not allow reading the termination message (host_reads_message)",
+                policy.id().short()
+            );
+        }
+        Action::Fill { container, path, files } => {
+            let policy = driven_by(bound, caller)?;
+            let copied =
+                policy.container(container)?.member.as_ref().and_then(|member| member.copies.get(path));
+            if let Some(excess) = copied.map_or(Some("any files".into()), |copied| copied.excess(files)) {
+                let excess = for_pod(&format!("{excess} at {path:?} (copies)"));
+                return Err(refusal!(NotGranted, "grant {} does not allow {excess}", policy.id().short()));
+            }
+        }
+        Action::Forward { port } => {
+            let policy = driven_by(bound, caller)?;
+            require!(
+                *caller != Caller::Host
+                    || policy.terms().pod.as_ref().is_some_and(|pod| pod.forwards.contains(&port)),
+                NotGranted,
+                "grant {} does not allow a connection to port {port} of the loopback (forwards); its owner can use `tcx port-forward`",
+                policy.id().short()
             );
         }
         Action::AttachWritable
@@ -153,6 +217,13 @@ pub fn decide(bound: Option<&Bound>, caller: &Caller, action: Action<'_>) -> Res
             if *caller == Caller::Host
                 && let Some(excess) = request.excess_in_exec(policy.container(container)?, created)
             {
+                let excess = match policy.terms().pod {
+                    Some(_) => format!(
+                        "{}; its owner can use `tcx exec`",
+                        excess.split(';').next().unwrap_or(excess)
+                    ),
+                    None => excess.into(),
+                };
                 return Err(refusal!(NotGranted, "grant {} does not allow {excess}", policy.id().short()));
             }
         }
@@ -166,20 +237,10 @@ pub fn decide(bound: Option<&Bound>, caller: &Caller, action: Action<'_>) -> Res
             );
         }
         Action::RunTool => {
-            driven_by(bound, caller)?;
-            require!(
-                *caller != Caller::Host,
-                NotGranted,
-                "only its owner may copy a container's files or list its processes"
-            );
+            owner_only(bound, caller, "copy a container's files or list its processes")?;
         }
         Action::TouchOwners => {
-            driven_by(bound, caller)?;
-            require!(
-                *caller != Caller::Host,
-                NotGranted,
-                "only its owner may reach a process that the owner started"
-            );
+            owner_only(bound, caller, "reach a process that the owner started")?;
         }
         Action::DriveExec { is_kill } => {
             let id = driven_by(bound, caller)?.id().short();
@@ -209,6 +270,12 @@ pub fn decide(bound: Option<&Bound>, caller: &Caller, action: Action<'_>) -> Res
         }
     }
     Ok(Allowed(()))
+}
+
+fn owner_only<'a>(bound: Option<&'a Bound>, caller: &Caller, what: &str) -> Result<&'a Policy> {
+    let policy = driven_by(bound, caller)?;
+    require!(*caller != Caller::Host, NotGranted, "only its owner may {what}");
+    Ok(policy)
 }
 
 /// The policy, if `caller` is the one that runs this VM's containers.

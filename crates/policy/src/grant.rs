@@ -11,6 +11,7 @@ use tcx_pki::{
 use crate::{
     Share, Tmpfs, Ulimit, capabilities,
     names::{check_mount_point, check_sysctl},
+    pod::{Member, Pod},
 };
 
 const MAX_BYTES: usize = 256 * 1024;
@@ -44,6 +45,9 @@ pub struct Terms {
     pub hosts: Option<BTreeSet<Name>>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub max_binds: Option<u64>,
+    /// Set if it is for a Kubernetes pod, and for nothing else.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pod: Option<Pod>,
 }
 
 /// Who may read the containers' output.
@@ -54,6 +58,8 @@ pub enum Logs {
     Host,
     /// It is encrypted to this key.
     Owner(BoxPublic),
+    /// It is thrown away.
+    Nobody,
 }
 
 /// One container. What is unset comes from the image's own configuration. A field at its
@@ -117,9 +123,12 @@ pub struct ContainerGrant {
     /// Where the host may mount its own files.
     #[serde(default, skip_serializing_if = "is_default")]
     pub shares: BTreeMap<String, Share>,
+    /// Set for each container of a pod.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub member: Option<Member>,
 }
 
-fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
 }
 
@@ -193,6 +202,11 @@ impl Policy {
         self.terms.max_binds.is_some_and(|most| binds >= most)
     }
 
+    /// Whether its owner brings the containers one by one.
+    pub fn is_open(&self) -> bool {
+        self.terms.is_open()
+    }
+
     /// The same terms, and so the same id, with another expiry.
     pub fn renewed(&self, expires: Option<Time>) -> Grant {
         Grant { version: Grant::VERSION, terms: self.document.clone(), expires }
@@ -220,8 +234,21 @@ impl Policy {
 }
 
 impl Terms {
+    fn is_open(&self) -> bool {
+        self.pod.as_ref().is_some_and(|pod| pod.is_open)
+    }
+
     fn validate(&self) -> Result<()> {
         let count = self.containers.len();
+        if self.is_open() {
+            require!(count == 0, Malformed, "an open grant names no container");
+            return Ok(());
+        }
+        require!(
+            self.containers.iter().all(|container| container.member.is_some() == self.pod.is_some()),
+            Malformed,
+            "a grant is for a pod and all of its containers, or for no pod"
+        );
         require!(
             (1..=MAX_CONTAINERS).contains(&count),
             Malformed,
@@ -259,10 +286,12 @@ impl ContainerGrant {
             init: false,
             sysctls: BTreeMap::new(),
             shares: BTreeMap::new(),
+            member: None,
         }
     }
 
-    fn validate(&self) -> Result<()> {
+    pub fn validate(&self) -> Result<()> {
+        self.member.iter().try_for_each(|member| member.validate(self))?;
         let mut names = BTreeSet::new();
         for variable in &self.env {
             let (name, _) = variable.split_once('=').ok_or_else(|| {

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 use tcx_layer::PLACEHOLDER_COMMAND;
 
-use crate::{ContainerGrant, Tmpfs, Ulimit, is_host_name};
+use crate::{ContainerGrant, Tmpfs, Ulimit, is_host_name, pod::MemberRequest};
 
 /// What Docker and containerd set when an image has no `PATH`, as a sealed one has not.
 pub(crate) const DEFAULT_PATH: &str = "PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
@@ -35,6 +35,8 @@ pub struct ContainerRequest {
     pub sysctls: BTreeMap<String, String>,
     /// Whether each is writable. One that is left out is not mounted.
     pub shares: BTreeMap<String, bool>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub member: Option<MemberRequest>,
 }
 
 pub(crate) fn name_of(variable: &str) -> &str {
@@ -45,7 +47,19 @@ impl ContainerRequest {
     /// The first thing asked for that `grant` does not allow, with the cure. It quotes the
     /// request alone: the host does not learn what the grant holds.
     pub(crate) fn excess(&self, grant: &ContainerGrant) -> Option<String> {
-        let as_granted = self.args.is_empty() || self.args == [PLACEHOLDER_COMMAND];
+        let common = self.excess_setting(grant).map(str::to_owned).or_else(|| self.excess_share(grant));
+        let Some(member) = &grant.member else {
+            let in_pod = self.member.as_ref().map(|_| "a pod (member); grant it with `tcx grant -f`".into());
+            return in_pod.or(common).or_else(|| self.excess_variable(grant));
+        };
+        member.excess(grant, self).or(common).map(|excess| for_pod(&excess))
+    }
+
+    fn excess_setting(&self, grant: &ContainerGrant) -> Option<&'static str> {
+        // A pod's arguments are compared once they are expanded.
+        let as_granted = self.args.is_empty() || self.args == [PLACEHOLDER_COMMAND] || grant.member.is_some();
+        let is_in_groups =
+            grant.member.is_some() && self.groups.iter().all(|group| grant.groups.contains(group));
         let is_user = |asked: &String| {
             grant.user.as_ref().is_some_and(|user| user == asked || format!("{user}:0") == *asked)
         };
@@ -58,7 +72,7 @@ impl ContainerRequest {
             ),
             (self.user.as_ref().is_none_or(is_user), "this user (user); leave out --user"),
             (
-                self.groups.is_empty() || self.groups == grant.groups,
+                self.groups.is_empty() || self.groups == grant.groups || is_in_groups,
                 "these groups (groups); leave out --group-add",
             ),
             (
@@ -106,12 +120,7 @@ impl ContainerRequest {
                 "these kernel settings (sysctls); leave out --sysctl and --domainname",
             ),
         ];
-        checks
-            .into_iter()
-            .find(|(allowed, _)| !allowed)
-            .map(|(_, excess)| excess.to_owned())
-            .or_else(|| self.excess_share(grant))
-            .or_else(|| self.excess_variable(grant))
+        checks.into_iter().find(|(allowed, _)| !allowed).map(|(_, excess)| excess)
     }
 
     fn excess_share(&self, grant: &ContainerGrant) -> Option<String> {
@@ -156,6 +165,12 @@ impl ContainerRequest {
             }
         })
     }
+}
+
+/// An excess with a pod's cure in place of Docker's.
+pub(crate) fn for_pod(excess: &str) -> String {
+    let what = excess.rsplit_once("); ").map_or(excess.into(), |(what, _)| format!("{what})"));
+    format!("{what}; apply the pod as `tcx grant -f` printed it, or grant it again")
 }
 
 /// Whether this is a variable that the host may set, to this value.

@@ -9,6 +9,7 @@ use tcx_pki::{Name, Result, refusal, require};
 
 use crate::{
     Caller, ContainerGrant, ContainerRequest, Share, Tmpfs, User,
+    pod::{Copied, Environment, Scratch},
     request::{DEFAULT_PATH, DEFAULT_TERM, chosen_by_host, name_of},
     signals,
 };
@@ -33,6 +34,10 @@ pub struct Plan {
     pub volumes: Vec<String>,
     /// Those of the grant's that the request has.
     pub shares: BTreeMap<String, Share>,
+    /// With their sub-paths expanded.
+    pub scratch: BTreeMap<String, Scratch>,
+    /// Those of the grant's that the request has.
+    pub copies: BTreeMap<String, Copied>,
     pub stop_signal: u32,
     pub stdin: bool,
     pub terminal: bool,
@@ -50,12 +55,23 @@ pub struct Layout<'a> {
     /// Where each of its shares is mounted: with `nosymfollow`, which crun lacks, unless it is trusted.
     pub shares: &'a [String],
     pub init: &'a str,
+    /// What is behind each of its scratch volumes, its copies and its termination message, by path.
+    pub pods: &'a BTreeMap<String, String>,
+    /// The PID namespace to join, if not one of its own.
+    pub pids: Option<&'a str>,
 }
 
 impl Plan {
     pub fn new(config: &ImageConfig, grant: &ContainerGrant, request: &ContainerRequest) -> Result<Self> {
-        let command = if grant.args.is_empty() { &config.cmd } else { &grant.args };
-        let mut args = [&config.entrypoint[..], command].concat();
+        let member = grant.member.as_ref();
+        let pods = member.map(|member| Environment::of(member, request)).transpose();
+        let pods = pods.map_err(|excess| refusal!(NotGranted, "the grant does not allow {excess}"))?;
+        let expanded = |words: &[String]| pods.as_ref().map_or(words.into(), |pods| pods.expand_all(words));
+        let mut args = match member.map(|member| &member.command).filter(|command| !command.is_empty()) {
+            Some(command) => [expanded(command), expanded(&grant.args)].concat(),
+            None if grant.args.is_empty() => [&config.entrypoint[..], &config.cmd].concat(),
+            None => [config.entrypoint.clone(), expanded(&grant.args)].concat(),
+        };
         require!(!args.is_empty(), Malformed, "the image has no command; give one after `--` in `tcx grant`");
         if grant.init {
             args.splice(..0, [INIT_PATH.into(), "--".into()]);
@@ -69,7 +85,9 @@ impl Plan {
             .into_iter()
             .chain(chosen())
             .chain(terminal.then_some(DEFAULT_TERM))
+            .chain(pods.iter().flat_map(|pods| &pods.defaults).map(String::as_str))
             .chain(config.env.iter().chain(&grant.env).map(String::as_str))
+            .chain(pods.iter().flat_map(|pods| &pods.granted).map(String::as_str))
             .chain(chosen().filter(|variable| grant.host_env.contains(name_of(variable))));
         let env = merged(layers);
 
@@ -86,8 +104,20 @@ impl Plan {
             let writable = *request.shares.get(path)? && share.writable;
             Some((path.clone(), Share { writable, ..*share }))
         });
+        let (mut scratch, mut copies) = (BTreeMap::new(), BTreeMap::new());
+        if let Some((member, pods)) = member.zip(pods.as_ref()) {
+            scratch.clone_from(&member.scratch);
+            scratch.values_mut().for_each(|scratch| scratch.sub_path = pods.expand(&scratch.sub_path));
+            if !scratch.contains_key(Tmpfs::SHM_PATH) && !grant.shares.contains_key(Tmpfs::SHM_PATH) {
+                scratch.insert(Tmpfs::SHM_PATH.into(), pods_shm()?);
+            }
+            copies.clone_from(&member.copies);
+            copies.retain(|path, _| request.member.as_ref().is_some_and(|asked| asked.copies.contains(path)));
+        }
         let plan = Self {
             args,
+            scratch,
+            copies,
             shares: shares.collect(),
             env,
             user: grant.user.as_ref().unwrap_or(&config.user).clone(),
@@ -108,6 +138,7 @@ impl Plan {
         let own = SANDBOX_FILES.map(|name| format!("/etc/{name}"));
         let others = self.volumes.iter().chain(self.grant.tmpfs.keys()).chain(self.shares.keys()).chain(&own);
         let mut others: Vec<_> = others.map(Path::new).collect();
+        others.extend(self.scratch.keys().chain(self.copies.keys()).chain(self.message()).map(Path::new));
         others.extend(self.grant.init.then_some(Path::new(INIT_PATH)));
         for (path, _) in self.shares.iter().filter(|(_, share)| !share.trusted) {
             require!(
@@ -122,6 +153,19 @@ impl Plan {
     /// Its name in the grant.
     pub fn name(&self) -> &Name {
         &self.grant.name
+    }
+
+    pub fn is_in_pod(&self) -> bool {
+        self.grant.member.is_some()
+    }
+
+    pub fn shares_pids(&self) -> bool {
+        self.grant.member.as_ref().is_some_and(|member| member.shares_pids)
+    }
+
+    /// Where it may write a termination message.
+    pub fn message(&self) -> Option<&String> {
+        self.grant.member.as_ref()?.message.as_ref()
     }
 
     pub fn sysctls(&self) -> &BTreeMap<String, String> {
@@ -175,21 +219,33 @@ impl Plan {
         })
     }
 
-    /// `config.json`. The container has mount, PID and cgroup namespaces of its own, and shares
-    /// the sandbox's network, IPC and host name.
+    /// `config.json`. The container has mount and cgroup namespaces of its own, and shares the
+    /// sandbox's network, IPC and host name.
     pub fn spec(&self, user: &User, layout: &Layout<'_>) -> Value {
+        let (mut masked, mut read_only): (Vec<_>, Vec<_>) =
+            (MASKED.split(' ').collect(), READ_ONLY.split(' ').collect());
+        if let Some(member) = &self.grant.member {
+            for (paths, more) in
+                [(&mut masked, &member.masked_paths), (&mut read_only, &member.read_only_paths)]
+            {
+                paths.extend(more.iter().map(String::as_str));
+                paths.sort_unstable();
+                paths.dedup();
+            }
+        }
+        let pids = layout.pids.map_or(json!({"type": "pid"}), |path| json!({"type": "pid", "path": path}));
         let mut spec = json!({
             "ociVersion": "1.0.2",
             "root": {"path": layout.root, "readonly": self.grant.read_only},
             "process": self.process(user),
             "mounts": self.mounts(layout),
             "linux": {
-                "namespaces": [{"type": "mount"}, {"type": "pid"}, {"type": "cgroup"}],
+                "namespaces": [{"type": "mount"}, pids, {"type": "cgroup"}],
                 "cgroupsPath": layout.cgroup,
                 // The runtime adds null, zero, full, random, urandom, tty and the ptys.
                 "resources": {"devices": [{"allow": false, "access": "rwm"}]},
-                "maskedPaths": MASKED.split(' ').collect::<Vec<_>>(),
-                "readonlyPaths": READ_ONLY.split(' ').collect::<Vec<_>>(),
+                "maskedPaths": masked,
+                "readonlyPaths": read_only,
             },
         });
         if let Some(seccomp) = &self.grant.seccomp {
@@ -225,13 +281,52 @@ impl Plan {
         if self.grant.init {
             own.insert(INIT_PATH, mount(INIT_PATH, "bind", layout.init, "bind,rprivate,ro"));
         }
-        mounts.extend(own.into_values());
+        for (path, source) in layout.pods {
+            let options = match self.scratch.get(path) {
+                _ if self.copies.contains_key(path) => "bind,rprivate,nosuid,nodev,ro",
+                Some(scratch) if scratch.read_only => "bind,rprivate,nodev,ro",
+                Some(_) if path == Tmpfs::SHM_PATH => "bind,rprivate,nosuid,nodev,noexec,rw",
+                _ => "bind,rprivate,nodev,rw",
+            };
+            own.insert(path, mount(path, "bind", source, options));
+        }
         let access = if self.grant.read_only { "bind,rprivate,ro" } else { "bind,rprivate" };
-        mounts.extend(SANDBOX_FILES.map(|name| {
-            mount(&format!("/etc/{name}"), "bind", &format!("{}/{name}", layout.sandbox_files), access)
-        }));
+        let sandbox_files =
+            SANDBOX_FILES.map(|name| (format!("/etc/{name}"), format!("{}/{name}", layout.sandbox_files)));
+        let sandbox_files = sandbox_files.iter().filter(|(path, _)| !layout.pods.contains_key(path));
+        mounts.extend(own.into_values());
+        mounts.extend(sandbox_files.map(|(path, source)| mount(path, "bind", source, access)));
         mounts
     }
+}
+
+/// No `emptyDir` can have this name.
+fn pods_shm() -> Result<Scratch> {
+    let memory = Some(Tmpfs::DEFAULT_SHM_SIZE);
+    Ok(Scratch { volume: "dev.shm".parse()?, sub_path: String::new(), read_only: false, memory, group: None })
+}
+
+/// `config.json` for the first process of a pod's PID namespace: `program`, alone in the empty `root`.
+/// The pod's containers can see it, so it has nothing that they lack.
+pub fn pid_holder_spec(root: &str, cgroup: &str, program: &str) -> Value {
+    json!({
+        "ociVersion": "1.0.2",
+        "root": {"path": root, "readonly": true},
+        "process": {
+            "user": {"uid": 65535, "gid": 65535}, "args": ["/pause", "pause"], "cwd": "/",
+            "capabilities": {}, "noNewPrivileges": true,
+        },
+        "mounts": [
+            {"destination": "/proc", "type": "proc", "source": "proc", "options": ["nosuid", "noexec", "nodev", "ro", "subset=pid"]},
+            {"destination": "/dev", "type": "tmpfs", "source": "tmpfs", "options": ["nosuid", "mode=755", "size=4k"]},
+            {"destination": "/pause", "type": "bind", "source": program, "options": ["bind", "rprivate", "ro"]},
+        ],
+        "linux": {
+            "namespaces": [{"type": "mount"}, {"type": "pid"}, {"type": "cgroup"}],
+            "cgroupsPath": cgroup,
+            "resources": {"devices": [{"allow": false, "access": "rwm"}]},
+        },
+    })
 }
 
 /// Each name once, in its first place and with its last value.

@@ -32,6 +32,7 @@ fn terms(container: ContainerGrant) -> Terms {
         logs: Logs::Host,
         hosts: None,
         max_binds: None,
+        pod: None,
     }
 }
 
@@ -56,6 +57,8 @@ fn spec(grant: &ContainerGrant, request: &ContainerRequest) -> Value {
     let plan = Plan::new(&config(), grant, request).unwrap();
     let shares: Vec<_> = plan.shares.keys().cloned().collect();
     let layout = Layout {
+        pods: &Default::default(),
+        pids: None,
         root: "/root",
         cgroup: "/c",
         sandbox_files: "/files",

@@ -20,8 +20,15 @@ fn plan(grant: &ContainerGrant, volume: &str) -> Result<Plan> {
 
 fn is_valid(container: ContainerGrant) -> bool {
     let (domain, owner) = (Digest([0; 32]), "alice".parse().unwrap());
-    let terms =
-        Terms { domain, owner, containers: vec![container], logs: Logs::Host, hosts: None, max_binds: None };
+    let terms = Terms {
+        domain,
+        owner,
+        containers: vec![container],
+        logs: Logs::Host,
+        hosts: None,
+        max_binds: None,
+        pod: None,
+    };
     Grant::new(&terms, None).is_ok()
 }
 
@@ -29,7 +36,16 @@ fn is_valid(container: ContainerGrant) -> bool {
 fn a_share_is_read_only_and_inert_unless_the_grant_says_otherwise() {
     let plan = plan(&grant(&["/a", "/b/:rw,trusted"]), "/v").unwrap();
     let sources = ["0".into(), "1".into()];
-    let layout = Layout { root: "", cgroup: "", sandbox_files: "", volumes: &[], shares: &sources, init: "" };
+    let layout = Layout {
+        root: "",
+        cgroup: "",
+        sandbox_files: "",
+        volumes: &[],
+        shares: &sources,
+        init: "",
+        pods: &Default::default(),
+        pids: None,
+    };
     let spec = plan.spec(&User::resolve("", "", "").unwrap(), &layout);
     let options = |path: &str| {
         let mount = spec["mounts"].as_array().unwrap().iter().find(|mount| mount["destination"] == path);

@@ -8,6 +8,10 @@ pub const AGENT_OWNER: u32 = 2;
 pub const ROOT_VM: u32 = 3;
 // 4 is the Root VM's too: `tcx_transport::health::PORT`.
 
+/// No vsock port, but one of TCP: in a pod's namespace on its node, the shim relays this port of the
+/// loopback to [`AGENT_OWNER`], so that `kubectl port-forward` reaches it.
+pub const POD_CONSOLE: u16 = 65445;
+
 /// What a guest can dial on its host.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum HostPort {

@@ -149,6 +149,7 @@ impl Image {
             logs: Logs::Host,
             hosts: None,
             max_binds: None,
+            pod: None,
         }
     }
 
