@@ -37,6 +37,9 @@ struct Header {
     receipt: Vec<u8>,
     #[serde(with = "base64")]
     key: Vec<u8>,
+    /// Its name in its pod. A pod's containers share one receipt, so nothing else tells their logs apart.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    container: Option<Name>,
 }
 
 impl Document for Header {
@@ -64,9 +67,28 @@ pub struct Writer {
 impl Writer {
     /// The writer, and the header's line.
     pub fn new(vm: &Credential, receipt: &[u8], owner: &BoxPublic) -> Result<(Self, String)> {
+        Self::begin(vm, receipt, owner, None)
+    }
+
+    /// The same, with the container's name in the header.
+    pub fn for_container(
+        vm: &Credential,
+        receipt: &[u8],
+        owner: &BoxPublic,
+        name: &Name,
+    ) -> Result<(Self, String)> {
+        Self::begin(vm, receipt, owner, Some(name.clone()))
+    }
+
+    fn begin(
+        vm: &Credential,
+        receipt: &[u8],
+        owner: &BoxPublic,
+        container: Option<Name>,
+    ) -> Result<(Self, String)> {
         let key = Secret::random();
         let boxed = owner.seal(&key_context(vm.key.public()), key.expose())?;
-        let header = vm.sign(&Header { version: 1, receipt: receipt.to_vec(), key: boxed })?;
+        let header = vm.sign(&Header { version: 1, receipt: receipt.to_vec(), key: boxed, container })?;
         Ok((Self { key, next: 0 }, format!("{MARK}H {}\n", encoding::encode(&header))))
     }
 
@@ -99,6 +121,7 @@ struct Run {
     key: Secret,
     next: u64,
     closed: bool,
+    container: Option<Name>,
 }
 
 /// Opens a log, which may hold several runs one after another.
@@ -131,6 +154,11 @@ impl Reader {
         };
         events.extend(result.err().map(Event::Fault));
         events
+    }
+
+    /// The container of the run that was opened last, if its header names one.
+    pub fn container(&self) -> Option<&Name> {
+        self.run.as_ref()?.container.as_ref()
     }
 
     /// Checks that the log ended where the VM ended it.
@@ -168,7 +196,7 @@ impl Reader {
             events.extend(self.finish().err().map(Event::Fault));
         }
         self.headers.push(header.digest);
-        self.run = Some(Run { key, next: 0, closed: false });
+        self.run = Some(Run { key, next: 0, closed: false, container: header.container.clone() });
         events.push(Event::Opened(Box::new(receipt)));
         Ok(())
     }

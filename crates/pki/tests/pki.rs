@@ -120,8 +120,7 @@ fn a_list_vouches_for_its_root_vms_until_it_expires() {
 
 static LOG_SEED: LazyLock<Secret> = LazyLock::new(Secret::random);
 
-/// The lines of a VM that wrote `parts`, under a receipt for `owner` and the key of `vm`.
-fn log_of(vm: &Credential, writer: &Credential, owner: &str, parts: &[&[u8]]) -> Vec<String> {
+fn receipt_of(vm: &Credential, owner: &str) -> Vec<u8> {
     let zero = Digest([0; 32]);
     let receipt = Receipt {
         version: 1,
@@ -135,9 +134,13 @@ fn log_of(vm: &Credential, writer: &Credential, owner: &str, parts: &[&[u8]]) ->
         time: NOW,
         keys: zero,
     };
-    let receipt = credential(Role::Service).sign(&receipt).unwrap();
+    credential(Role::Service).sign(&receipt).unwrap()
+}
+
+/// The lines of a VM that wrote `parts`, under a receipt for `owner` and the key of `vm`.
+fn log_of(vm: &Credential, writer: &Credential, owner: &str, parts: &[&[u8]]) -> Vec<String> {
     let (mut writer, mut text) =
-        Writer::new(writer, &receipt, &BoxKey::from_seed(&LOG_SEED).public()).unwrap();
+        Writer::new(writer, &receipt_of(vm, owner), &BoxKey::from_seed(&LOG_SEED).public()).unwrap();
     parts.iter().for_each(|part| text += &writer.write(Output::Stdout, part));
     (text + &writer.close()).lines().map(String::from).collect()
 }
@@ -200,6 +203,17 @@ fn a_log_is_one_vms_and_one_owners() {
     let vm = credential(Role::Vm);
     assert_eq!(code(read(&log_of(&vm, &credential(Role::Vm), "alice", &[]))), Code::BadRecord);
     assert_eq!(code(read(&log_of(&vm, &vm, "mallory", &[]))), Code::WrongOwner);
+}
+
+#[test]
+fn a_header_names_the_container_of_its_run_or_none() {
+    let (vm, key, name) = (credential(Role::Vm), BoxKey::from_seed(&LOG_SEED), "web".parse().unwrap());
+    let (_, named) = Writer::for_container(&vm, &receipt_of(&vm, "alice"), &key.public(), &name).unwrap();
+    let mut reader = Reader::new(ROOT.domain.clone(), "alice".parse().unwrap(), key);
+    assert!(matches!(reader.line(&named)[..], [Event::Opened(_)]));
+    assert_eq!(reader.container(), Some(&name));
+    assert!(matches!(reader.line(&log(&[])[0])[..], [Event::Fault(_), Event::Opened(_)]));
+    assert_eq!(reader.container(), None);
 }
 
 proptest! {
