@@ -1,72 +1,54 @@
 //! `tcx attest`.
 
+mod every;
+
 use std::{
     io::{self, Write},
     process::ExitCode,
 };
 
 use anyhow::Result;
-use tcx_client::{
-    Deploy, Identity, Route,
-    attest::{Expectation, Report, attest},
-};
-use tcx_pki::{Digest, Name};
+use tcx_client::{Identity, attest::Report};
+use tcx_pki::Name;
 
-use crate::{
-    checklist,
-    hosts::{self, Survey},
-};
+use crate::{checklist, expected::Expected, target::Target};
 
 #[derive(clap::Args)]
+#[command(after_help = "With --grant and no target, it verifies every pod and container of that grant.")]
 pub struct Command {
-    /// Its name in the local Docker, its id, or the beginning of its id
-    container: String,
+    #[arg(help = Target::HELP, required_unless_present = "grant")]
+    target: Option<Target>,
     /// Print the verdict as JSON
     #[arg(long)]
     json: bool,
     /// The owner that the VM must be bound to [default: you]
     #[arg(long, value_name = "NAME")]
     owner: Option<Name>,
+    /// Where in the cluster to look for a grant's pods [default: everywhere, if you may]
+    #[arg(short, long, value_name = "NAME", conflicts_with = "target")]
+    namespace: Option<Name>,
     #[command(flatten)]
     expected: Expected,
 }
 
-#[derive(clap::Args)]
-pub struct Expected {
-    /// The grant that it must be bound to [default: any of that owner's]
-    #[arg(long, value_name = "ID")]
-    pub grant: Option<String>,
-    /// The sealed image that it must run, as `tcx image seal` printed it
-    #[arg(long, value_name = "ID")]
-    image: Option<Digest>,
-}
-
-impl Expected {
-    pub async fn attest(
-        &self,
-        route: &Route,
-        identity: &Identity,
-        deploy: &Deploy,
-        owner: Name,
-    ) -> Result<Report> {
-        self.grant.as_deref().map(tcx_policy::check_id_prefix).transpose()?;
-        let expected = Expectation { owner, grant: self.grant.clone(), image: self.image };
-        Ok(attest(route.dial(true).await?, identity, deploy, &expected).await?)
-    }
-}
-
 pub async fn run(command: Command, identity: &Identity) -> Result<ExitCode> {
+    command.expected.check()?;
     let deploy = identity.deploy().await?;
-    let found = Survey::of(hosts::all(identity, &deploy).await?).await.find(&command.container).await?;
-    let owner = command.owner.unwrap_or_else(|| identity.name.clone());
-    let report = command.expected.attest(&found.route, identity, &deploy, owner).await?;
+    let owner = command.owner.as_ref().unwrap_or(&identity.name);
+    let Some(target) = &command.target else { return every::run(&command, identity, &deploy, owner).await };
+    let report =
+        command.expected.attest(&target.find(identity, &deploy).await?, identity, &deploy, owner).await?;
 
     let mut out = io::stdout();
     if command.json {
         writeln!(out, "{}", serde_json::to_string_pretty(&report)?)?;
     } else {
-        checklist::write(&mut out, &report.checks)?;
-        writeln!(out, "{}", report.verdict)?;
+        write(&mut out, &report)?;
     }
     Ok(if report.ok { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+fn write(out: &mut impl Write, report: &Report) -> io::Result<()> {
+    checklist::write(out, &report.checks)?;
+    writeln!(out, "{}", report.verdict)
 }

@@ -1,46 +1,46 @@
-//! Running one of the agent's tools in a container, as its owner, once its VM has been attested.
+//! The owner's way into a container, open only once its VM has been attested.
 
 use std::{env, fs, path::PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use tcx_client::{Agent, HostIdentity, Identity};
 use tcx_evidence::Outcome;
-use tcx_pki::{random, statements::Mode};
+use tcx_pki::{Code, Name, Refusal, statements::Mode};
 use tcx_policy::ContainerRequest;
-use tcx_proto::agent::{Exec, ProcessId, Stdio, request::Call, response::Answer};
-use tcx_transport::stream::Endpoint;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite};
 
-use crate::{
-    attest::Expected,
-    hosts::{self, Survey},
-    table::printable,
-};
+use crate::{expected::Expected, process::Process, table::printable, target::Target};
 
 const MAX_COMPLAINT: u64 = 4096;
 
-pub struct Console(Agent);
+#[derive(clap::Args)]
+pub struct Choice {
+    /// Which of a pod's containers [default: the first that its grant names, after init containers]
+    #[arg(short, long, value_name = "NAME")]
+    pub container: Option<Name>,
+    #[command(flatten)]
+    pub expected: Expected,
+}
+
+pub struct Console {
+    pub agent: Agent,
+    /// As the agent knows it. Never an id, which the host would have chosen.
+    pub container: String,
+}
 
 impl Console {
     /// A container in local mode is its host's own, and root there needs no other identity.
-    pub async fn open(
-        container: &str,
-        identity: tcx_pki::Result<Identity>,
-        expected: &Expected,
-    ) -> Result<Self> {
-        let here = Survey::of(hosts::local().await.into_iter().collect()).await.find(container).await.ok();
-        let (identity, route) = match here
-            .filter(|found| found.vm.labels.as_ref().is_some_and(|labels| labels.mode == "local"))
-        {
-            Some(found) => (hosts_own_identity()?, found.route),
-            None => {
-                let identity = identity?;
-                let survey = Survey::of(hosts::all(&identity, &identity.deploy().await?).await?).await;
-                (identity, survey.find(container).await?.route)
-            }
+    pub async fn open(target: &Target, identity: tcx_pki::Result<Identity>, choice: &Choice) -> Result<Self> {
+        let Choice { container, expected } = choice;
+        expected.check()?;
+        let here = target.in_local_mode_here().await;
+        let identity = if here.is_some() { hosts_own_identity()? } else { identity? };
+        let deploy = identity.deploy().await?;
+        let place = match here {
+            Some(place) => place,
+            None => target.find(&identity, &deploy).await?,
         };
-        let report =
-            expected.attest(&route, &identity, &identity.deploy().await?, identity.name.clone()).await?;
+        let report = expected.attest(&place, &identity, &deploy, &identity.name).await?;
         if let Some(check) = report.checks.iter().find(|check| check.result != Outcome::Pass) {
             bail!(
                 "the container's VM is not verified, so nothing was sent to it: {}",
@@ -53,56 +53,45 @@ impl Console {
                 grant.short()
             );
         }
-        let agent = Agent::as_owner(route, &identity);
+        let agent = Agent::as_owner(place.route.clone(), &identity);
         ensure!(
-            agent.peer().await? == report.key,
+            place.reach(async || agent.peer().await).await? == report.key,
             "the host led to another VM than the one that was attested"
         );
-        Ok(Self(agent))
+        Ok(Self { agent, container: container.as_ref().map(|name| format!("/{name}")).unwrap_or_default() })
     }
 
-    /// Fails with the tool's own words, if it fails.
+    /// Runs one of the agent's tools. Fails with the tool's own words, if it fails.
     pub async fn run(
         &self,
         arguments: &[&str],
         input: Option<impl AsyncRead + Send + Unpin + 'static>,
         output: impl AsyncWrite + Send + Unpin + 'static,
     ) -> Result<()> {
-        let id = ProcessId { container: String::new(), process: hex::encode(random::<16>()) };
         let args = arguments.iter().map(|&argument| argument.into()).collect();
-        let request = serde_json::to_vec(&ContainerRequest {
-            args,
-            stdin: input.is_some(),
-            ..ContainerRequest::default()
-        })?;
-        self.0.call(Call::Exec(Exec { id: Some(id.clone()), request, is_tool: true })).await?;
+        let request = ContainerRequest { args, stdin: input.is_some(), ..ContainerRequest::default() };
+        let tool = Process::new(self);
+        tool.start(&request, true).await?;
 
-        let (complaints, to_complaints) = tokio::io::duplex(MAX_COMPLAINT as usize);
-        let (stdout, stderr) = (Endpoint::sink(output), Endpoint::sink(to_complaints));
-        let feed = async {
-            if let Some(input) = input {
-                self.0.stream(id.clone(), Stdio::Stdin, &Endpoint::source(input)).await?;
-            }
-            std::future::pending::<tcx_pki::Result<_>>().await
-        };
-        let finish = async {
-            let mut complaint = Vec::new();
-            let (.., exit) = tokio::try_join!(
-                self.0.stream(id.clone(), Stdio::Stdout, &stdout),
-                self.0.stream(id.clone(), Stdio::Stderr, &stderr),
-                async { Ok(complaints.take(MAX_COMPLAINT).read_to_end(&mut complaint).await) },
-                self.0.call(Call::Wait(id.clone())),
-            )?;
-            tcx_pki::Result::Ok((exit, complaint))
-        };
-        let (exit, complaint) = tokio::select! { never = feed => never, finished = finish => finished }?;
-        self.0.call(Call::Delete(id)).await?;
-        match exit {
-            Some(Answer::Exit(exit)) if exit.status == 0 => Ok(()),
+        let (mut complaint, (complaints, to_complaints)) =
+            (Vec::new(), tokio::io::duplex(MAX_COMPLAINT as usize));
+        let listen = async { Ok(complaints.take(MAX_COMPLAINT).read_to_end(&mut complaint).await) };
+        let (status, _) = tokio::try_join!(tool.attach(input, output, to_complaints), listen)?;
+        tool.delete().await?;
+        match status {
+            0 => Ok(()),
             _ if complaint.is_empty() => bail!("the container ended, or ran out of memory, meanwhile"),
             _ => bail!("in the container: {}", printable(String::from_utf8_lossy(&complaint).trim())),
         }
     }
+}
+
+/// Adds the cure to the agent's refusal, if it knows no such container.
+pub fn with_cure(mut refusal: Refusal) -> Refusal {
+    if refusal.code == Code::NotFound && refusal.message.contains("no such container") {
+        refusal.message += "; in a pod, name one that has started with --container";
+    }
+    refusal
 }
 
 fn hosts_own_identity() -> Result<Identity> {

@@ -13,33 +13,39 @@ use tokio::{
     task::spawn_blocking,
 };
 
-use crate::{attest::Expected, console::Console, table::printable};
+use crate::{
+    console::{Choice, Console},
+    table::printable,
+    terminal,
+};
 
 /// A tar archive on standard input or output.
 const ARCHIVE: &str = "-";
 
 #[derive(clap::Args)]
 pub struct Command {
-    /// CONTAINER:PATH, a path here, or - for a tar archive. DIRECTORY/. is its contents alone
+    /// CONTAINER:PATH, NAMESPACE/POD:PATH, a path here, or - for a tar archive. DIRECTORY/. is its contents alone
     source: String,
     /// Likewise. Exactly one of the two is in a container
     destination: String,
     #[command(flatten)]
-    expected: Expected,
+    choice: Choice,
 }
 
 pub async fn run(
-    Command { source, destination, expected }: Command,
+    Command { source, destination, choice }: Command,
     identity: tcx_pki::Result<Identity>,
 ) -> Result<()> {
     match (in_container(&source), in_container(&destination)) {
         (Some((container, path)), None) => {
-            copy_out(&Console::open(container, identity, &expected).await?, &path, destination).await
+            copy_out(&Console::open(&container.parse()?, identity, &choice).await?, &path, destination).await
         }
         (None, Some((container, path))) => {
-            copy_in(&Console::open(container, identity, &expected).await?, source, &path).await
+            copy_in(&Console::open(&container.parse()?, identity, &choice).await?, source, &path).await
         }
-        _ => bail!("exactly one side must be CONTAINER:PATH; write a path here that holds ':' as ./PATH"),
+        _ => bail!(
+            "exactly one side must be CONTAINER:PATH or NAMESPACE/POD:PATH; write a path here that holds ':' as ./PATH"
+        ),
     }
 }
 
@@ -65,7 +71,7 @@ async fn copy_out(console: &Console, source: &str, destination: String) -> Resul
 async fn copy_in(console: &Console, source: String, destination: &str) -> Result<()> {
     if source == ARCHIVE {
         return console
-            .run(&["unpack", tcx_copy::CONTENTS, destination], Some(tokio::io::stdin()), sink())
+            .run(&["unpack", tcx_copy::CONTENTS, destination], Some(terminal::stdin()), sink())
             .await;
     }
     let name = tcx_copy::name_of(Path::new(&source)).to_str().context("the name is not UTF-8")?.to_owned();
@@ -89,6 +95,7 @@ mod tests {
     #[test]
     fn a_place_is_in_a_container_as_for_docker() {
         assert_eq!(in_container("web:etc/a:b"), Some(("web", "/etc/a:b".into())));
+        assert_eq!(in_container("shop/web:/a"), Some(("shop/web", "/a".into())));
         assert_eq!(["./a:b", "/a:b", "plain", "-"].map(in_container), [None, None, None, None]);
     }
 }

@@ -4,7 +4,7 @@ use std::{env, path::PathBuf, process::Stdio, time::Duration};
 
 use anyhow::{Result, bail};
 use futures_util::future::join_all;
-use tcx_client::{Deploy, Identity, Route, host::Host};
+use tcx_client::{Deploy, Identity, Route, host::Host, kubectl::PodName};
 use tcx_pki::Refusal;
 use tcx_proto::host::Vm;
 use tcx_transport::deadline;
@@ -59,7 +59,7 @@ impl Survey {
                     vms.retain(|vm| name != THIS_MACHINE || survey.vms.iter().all(|found| found.vm != *vm));
                     let found = |vm: Vm| Found {
                         host_name: name.clone(),
-                        route: Route { host: host.clone(), vm: vm.id.clone() },
+                        route: Route::Host { host: host.clone(), vm: vm.id.clone() },
                         vm,
                     };
                     survey.vms.extend(vms.into_iter().map(found));
@@ -76,20 +76,29 @@ impl Survey {
         let matches = |id: &str| {
             whole.as_ref().map_or(!container.is_empty() && id.starts_with(container), |whole| id == whole)
         };
-        match &self.vms.iter().filter(|found| matches(&found.vm.id)).collect::<Vec<_>>()[..] {
+        let absent = format!("container {container:?}; it must be running, with `--runtime tcx`");
+        self.only(container, &absent, |vm| matches(&vm.id))
+    }
+
+    pub fn find_pod(self, pod: &PodName) -> Result<Found> {
+        let name = pod.to_string();
+        let absent = format!("pod {name}; it must be running, with a runtime class of tcx");
+        self.only(&name, &absent, |vm| vm.labels.as_ref().is_some_and(|labels| labels.pod == name))
+    }
+
+    fn only(&self, name: &str, absent: &str, matches: impl Fn(&Vm) -> bool) -> Result<Found> {
+        match &self.vms.iter().filter(|found| matches(&found.vm)).collect::<Vec<_>>()[..] {
             [only] => Ok((*only).clone()),
             [] => {
                 let failures: String = self.failures.iter().map(|failure| format!("\n  {failure}")).collect();
-                bail!(
-                    "no host has a VM of yours for container {container:?}; it must be running, with `--runtime tcx`, and `tcx ps` must show it{failures}"
-                )
+                bail!("no host has a VM of yours for {absent}, and `tcx ps` must show it{failures}")
             }
             several => {
                 let places: Vec<_> = several
                     .iter()
                     .map(|found| format!("{} on {}", printable(&found.vm.id), found.host_name))
                     .collect();
-                bail!("{container:?} could be any of {}; give more of its id", places.join(", "))
+                bail!("{name:?} could be any of {}; give more of its id", places.join(", "))
             }
         }
     }

@@ -7,14 +7,20 @@ mod collateral;
 mod console;
 mod cp;
 mod doctor;
+mod exec;
+mod expected;
 mod files;
 mod grant;
 mod hosts;
 mod image;
 mod logs;
 mod measure;
+mod port_forward;
+mod process;
 mod ps;
 mod table;
+mod target;
+mod terminal;
 mod top;
 mod verify;
 
@@ -50,13 +56,17 @@ enum Command {
     Grant(Box<grant::Command>),
     /// List running VMs, on their hosts' word
     Ps(ps::Command),
-    /// Verify a running container, with fresh evidence from its VM
+    /// Verify a running container or pod, or all of a grant's, with fresh evidence
     Attest(attest::Command),
+    /// Run a command in a container, unseen by its host
+    Exec(exec::Command),
+    /// Reach the ports of a container or a pod from this machine, unseen by its host
+    PortForward(port_forward::Command),
     /// Copy files to or from a running container, unseen by its host
     Cp(cp::Command),
     /// List a running container's processes
     Top(top::Command),
-    /// Open a container's sealed output: docker logs CONTAINER | tcx logs -
+    /// Read a container's output from its VM, or open its sealed log: docker logs CONTAINER | tcx logs -
     Logs(logs::Command),
     /// Check a saved SEV-SNP report or TDX quote, offline
     Verify(verify::Command),
@@ -96,9 +106,11 @@ async fn run(Arguments { home, command }: Arguments) -> Result<ExitCode> {
         Command::Grant(command) => grant::run(*command, &identity()?).await?,
         Command::Ps(command) => return ps::run(command, identity()).await,
         Command::Attest(command) => return attest::run(command, &identity()?).await,
+        Command::Exec(command) => return exec::run(command, identity()).await,
+        Command::PortForward(command) => port_forward::run(command, identity()).await?,
         Command::Cp(command) => cp::run(command, identity()).await?,
         Command::Top(command) => top::run(command, identity()).await?,
-        Command::Logs(command) => return logs::run(&command, &identity()?),
+        Command::Logs(command) => return logs::run(&command, identity()).await,
         Command::Verify(command) => return verify::run(&command),
         Command::Measure(command) => measure::run(&command)?,
         Command::Collateral(command) => collateral::run(command).await?,

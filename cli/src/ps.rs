@@ -41,9 +41,21 @@ pub async fn run(command: Command, identity: tcx_pki::Result<Identity>) -> Resul
     } else if command.quiet {
         vms.iter().try_for_each(|found| writeln!(out, "{}", printable(&found.vm.id)))?;
     } else {
+        let has_pods =
+            vms.iter().any(|found| found.vm.labels.as_ref().is_some_and(|labels| !labels.pod.is_empty()));
         table::write(
             out,
-            ["CONTAINER", "HOST", "OWNER", "MODE", "IMAGE", "GRANT", "STARTED", "PLATFORM"],
+            [
+                "CONTAINER",
+                "HOST",
+                "OWNER",
+                "MODE",
+                "IMAGE",
+                "GRANT",
+                "STARTED",
+                "PLATFORM",
+                if has_pods { "POD" } else { "" },
+            ],
             vms.iter().map(as_row),
         )?;
     }
@@ -51,7 +63,7 @@ pub async fn run(command: Command, identity: tcx_pki::Result<Identity>) -> Resul
     Ok(if failures.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
-fn as_row(Found { host_name, vm, .. }: &Found) -> [String; 8] {
+fn as_row(Found { host_name, vm, .. }: &Found) -> [String; 9] {
     let labels = vm.labels.clone().unwrap_or_default();
     let platform =
         serde_json::from_value::<Platform>(vm.platform.as_str().into()).map_or("unknown", Platform::describe);
@@ -64,6 +76,7 @@ fn as_row(Found { host_name, vm, .. }: &Found) -> [String; 8] {
         short(&labels.grant),
         Time(vm.created).to_string(),
         platform.into(),
+        labels.pod,
     ]
 }
 
@@ -72,5 +85,6 @@ fn as_json(Found { host_name, vm, .. }: &Found) -> serde_json::Value {
     json!({
         "id": vm.id, "host": host_name, "owner": labels.owner, "mode": labels.mode, "image": labels.image, "grant": labels.grant,
         "started": Time(vm.created).to_string(), "platform": vm.platform, "memory_mib": vm.memory_mib, "vcpus": vm.vcpus,
+        "pod": labels.pod,
     })
 }

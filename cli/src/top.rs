@@ -6,20 +6,24 @@ use anyhow::Result;
 use tcx_client::Identity;
 use tokio::io::{AsyncReadExt, Empty};
 
-use crate::{attest::Expected, console::Console, table};
+use crate::{
+    console::{Choice, Console},
+    table,
+    target::Target,
+};
 
 const MAX_LISTING: u64 = 16 << 20;
 
 #[derive(clap::Args)]
 pub struct Command {
-    /// Its name in the local Docker, its id, or the beginning of its id
-    container: String,
+    #[arg(help = Target::HELP)]
+    target: Target,
     #[command(flatten)]
-    expected: Expected,
+    choice: Choice,
 }
 
 pub async fn run(command: Command, identity: tcx_pki::Result<Identity>) -> Result<()> {
-    let console = Console::open(&command.container, identity, &command.expected).await?;
+    let console = Console::open(&command.target, identity, &command.choice).await?;
     let (mut listing, (reader, writer)) = (Vec::new(), tokio::io::duplex(1 << 16));
     let read = async { Ok(reader.take(MAX_LISTING).read_to_end(&mut listing).await?) };
     tokio::try_join!(console.run(&["top"], None::<Empty>, writer), read)?;

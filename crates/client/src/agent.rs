@@ -14,7 +14,7 @@ use tcx_proto::{
 };
 use tcx_transport::{Clock, Io, Session, ask, channel, greet, stream::Endpoint, tls};
 use tokio::{
-    sync::{Mutex, OnceCell, mpsc},
+    sync::{Mutex, OnceCell, OwnedSemaphorePermit, Semaphore, mpsc},
     time::Instant,
 };
 use tokio_stream::wrappers::ReceiverStream;
@@ -28,6 +28,8 @@ const WHO: &str = "the VM's agent";
 const PATIENCE: Duration = Duration::from_secs(60);
 const FIRST_PAUSE: Duration = Duration::from_millis(20);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+/// Fewer than the calls that an agent serves at once on one connection.
+const LANES_PER_CONNECTION: usize = 48;
 
 #[derive(Clone)]
 pub struct Agent(Arc<Inner>);
@@ -36,6 +38,14 @@ struct Inner {
     route: Route,
     owner: Option<Owner>,
     control: Mutex<Option<AgentClient<Channel>>>,
+    /// The connections for lanes, each with the room that it has left.
+    shared: Mutex<Vec<(AgentClient<Channel>, Arc<Semaphore>)>>,
+}
+
+/// Room for one stream that does not resume, on a connection that it shares with others.
+pub struct Lane {
+    client: AgentClient<Channel>,
+    room: OwnedSemaphorePermit,
 }
 
 struct Owner {
@@ -48,7 +58,7 @@ struct Owner {
 
 impl Agent {
     pub fn as_host(route: Route) -> Self {
-        Self(Arc::new(Inner { route, owner: None, control: Mutex::default() }))
+        Self(Arc::new(Inner { route, owner: None, control: Mutex::default(), shared: Mutex::default() }))
     }
 
     pub fn as_owner(route: Route, identity: &Identity) -> Self {
@@ -58,7 +68,12 @@ impl Agent {
             clock: Clock::default(),
             vm: OnceCell::new(),
         };
-        Self(Arc::new(Inner { route, owner: Some(owner), control: Mutex::default() }))
+        Self(Arc::new(Inner {
+            route,
+            owner: Some(owner),
+            control: Mutex::default(),
+            shared: Mutex::default(),
+        }))
     }
 
     /// Meets the VM, and gives the id of its key. No later call reaches any other. `None` as host.
@@ -97,25 +112,32 @@ impl Agent {
 
     /// Joins `endpoint` to a stream, on a connection of its own, until it is finished or refused.
     pub async fn join(&self, open: Open, endpoint: &Endpoint) -> Result<()> {
-        let open = Frame { kind: Some(Kind::Open(open)) };
         let mut retry = Retry::default();
         loop {
-            let mut client = self.redial(&mut retry).await?;
-            let (outgoing, queue) = mpsc::channel(4);
-            let frames = futures_util::stream::iter([open.clone()]).chain(ReceiverStream::new(queue));
-            let attempt = async {
-                let mut incoming = ask(WHO, client.stream(frames)).await?;
-                let mut failure = None;
-                let frames = (&mut incoming).scan((), |(), frame| {
-                    std::future::ready(frame.map_err(|status| failure = Some(status)).ok())
-                });
-                let result = endpoint.run(frames, outgoing).await;
-                result.map_err(|broken| failure.map_or(broken, refusal_of))
-            };
-            match attempt.await {
+            match run_stream(self.redial(&mut retry).await?, open.clone(), endpoint).await {
                 Err(refusal) if refusal.code == Code::Unavailable => retry.pause(refusal).await?,
                 result => return result,
             }
+        }
+    }
+
+    /// A lane on a connection that has just answered. An error means that the VM cannot be reached.
+    pub async fn lane(&self) -> Result<Lane> {
+        loop {
+            let mut shared = self.0.shared.lock().await;
+            let free = shared.iter().find_map(|(client, room)| {
+                Some(Lane { client: client.clone(), room: room.clone().try_acquire_owned().ok()? })
+            });
+            let Some(mut lane) = free else {
+                let client = self.redial(&mut Retry::default()).await?;
+                shared.push((client, Arc::new(Semaphore::new(LANES_PER_CONNECTION))));
+                continue;
+            };
+            drop(shared);
+            if greet(WHO, lane.client.hello(Version::ours())).await.is_ok() {
+                return Ok(lane);
+            }
+            self.0.shared.lock().await.retain(|(_, room)| !Arc::ptr_eq(room, lane.room.semaphore()));
         }
     }
 
@@ -140,6 +162,25 @@ impl Agent {
         );
         Ok(client)
     }
+}
+
+impl Lane {
+    /// Joins `endpoint` to a stream that ends with its connection. To try again would open another.
+    pub async fn join(self, open: Open, endpoint: &Endpoint) -> Result<()> {
+        run_stream(self.client, open, endpoint).await
+    }
+}
+
+async fn run_stream(mut client: AgentClient<Channel>, open: Open, endpoint: &Endpoint) -> Result<()> {
+    let (outgoing, queue) = mpsc::channel(4);
+    let open = Frame { kind: Some(Kind::Open(open)) };
+    let frames = futures_util::stream::iter([open]).chain(ReceiverStream::new(queue));
+    let mut incoming = ask(WHO, client.stream(frames)).await?;
+    let mut failure = None;
+    let frames = (&mut incoming)
+        .scan((), |(), frame| std::future::ready(frame.map_err(|status| failure = Some(status)).ok()));
+    let result = endpoint.run(frames, outgoing).await;
+    result.map_err(|broken| failure.map_or(broken, refusal_of))
 }
 
 impl Owner {

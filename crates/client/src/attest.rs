@@ -5,7 +5,7 @@ use tcx_evidence::{
     Attestation, Attested, Check, Expected, GuestRole, Outcome, Platform, Purpose, References,
 };
 use tcx_pki::{
-    Code, Digest, Name, Peer, Result, Role, Time, random, refusal, require,
+    Code, Digest, Name, Peer, Refusal, Result, Role, Time, random, refusal, require,
     statements::{Mode, Receipt},
 };
 use tcx_proto::{
@@ -73,18 +73,7 @@ pub async fn attest(
             Err(refusal),
         ),
     }
-    report.checks = CHECKS
-        .map(|name| {
-            report
-                .checks
-                .iter()
-                .position(|check| check.name == name)
-                .map_or_else(|| Check::skipped(name), |at| report.checks.swap_remove(at))
-        })
-        .into();
-    report.ok = report.checks.iter().all(|check| check.result == Outcome::Pass);
-    (report.confidential, report.verdict) = verdict(&report, references.acceptance.simulator_root.is_some());
-    Ok(report)
+    Ok(report.concluded(references.acceptance.simulator_root.is_some()))
 }
 
 /// Whether the VM is confidential, and the verdict as a sentence.
@@ -129,6 +118,27 @@ async fn challenge(io: impl Io, identity: &Identity, references: &References, no
 }
 
 impl Report {
+    /// For a VM that should be there, and gave no evidence.
+    pub fn unreached(why: Refusal) -> Self {
+        let mut report = Self::default();
+        report.record("platform", Err(why));
+        report.concluded(false)
+    }
+
+    fn concluded(mut self, domain_accepts_sim: bool) -> Self {
+        self.checks = CHECKS
+            .map(|name| {
+                self.checks
+                    .iter()
+                    .position(|check| check.name == name)
+                    .map_or_else(|| Check::skipped(name), |at| self.checks.swap_remove(at))
+            })
+            .into();
+        self.ok = self.checks.iter().all(|check| check.result == Outcome::Pass);
+        (self.confidential, self.verdict) = verdict(&self, domain_accepts_sim);
+        self
+    }
+
     async fn judge(
         &mut self,
         proven: &Proven,

@@ -1,8 +1,11 @@
 //! Reaching a Host Service, and through it a VM.
 
-use std::path::{Path, PathBuf};
+use std::{
+    path::{Path, PathBuf},
+    sync::Arc,
+};
 
-use tcx_pki::{Credential, Result, Role, Time, refusal};
+use tcx_pki::{Credential, Result, Role, Time, refusal, require};
 use tcx_proto::{
     common::{Empty, Version},
     host::{Vm, host_client::HostClient, tunnel::Open},
@@ -10,6 +13,8 @@ use tcx_proto::{
 use tcx_transport::{Io, ask, channel, greet, tls, tunnel};
 use tokio::{io::DuplexStream, net::UnixStream};
 use tonic::transport::Channel;
+
+use crate::{PodRoute, kubectl::PodName};
 
 const WHO: &str = "the Host Service";
 
@@ -22,9 +27,9 @@ pub enum Host {
 
 /// Where a VM is.
 #[derive(Clone)]
-pub struct Route {
-    pub host: Host,
-    pub vm: String,
+pub enum Route {
+    Host { host: Host, vm: String },
+    Pod(Arc<PodRoute>),
 }
 
 /// The Host Service on this machine.
@@ -70,11 +75,24 @@ impl Host {
 
 impl Route {
     pub fn local(socket: impl Into<PathBuf>, vm: impl Into<String>) -> Self {
-        Self { host: Host::Local(socket.into()), vm: vm.into() }
+        Self::Host { host: Host::Local(socket.into()), vm: vm.into() }
+    }
+
+    /// Through the cluster that kubectl is set up for.
+    pub fn pod(name: PodName) -> Self {
+        Self::Pod(Arc::new(PodRoute::new(name)))
     }
 
     /// A connection to one of the agent's two ports.
     pub async fn dial(&self, as_owner: bool) -> Result<DuplexStream> {
-        tunnel::open(&mut self.host.connect().await?, Open { id: self.vm.clone(), as_owner }).await
+        match self {
+            Self::Host { host, vm } => {
+                tunnel::open(&mut host.connect().await?, Open { id: vm.clone(), as_owner }).await
+            }
+            Self::Pod(route) => {
+                require!(as_owner, Unsupported, "only an owner reaches a VM through its cluster");
+                route.dial().await
+            }
+        }
     }
 }

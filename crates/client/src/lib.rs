@@ -8,11 +8,14 @@ mod enrol;
 mod grants;
 pub mod host;
 mod identity;
+pub mod kubectl;
 mod one_off;
+mod pod_route;
 
-pub use agent::Agent;
+pub use agent::{Agent, Lane};
 pub use deploy::Deploy;
 pub use grants::{GrantRecord, SealedImage};
 pub use host::Route;
 pub use identity::{HostIdentity, Identity};
 pub use one_off::{Brought, OneOff};
+pub use pod_route::PodRoute;
