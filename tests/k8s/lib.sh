@@ -1,6 +1,10 @@
 # shellcheck shell=bash
 # What cases do to the rig's Kubernetes. OBJECT is as kubectl takes it, such as pod/web.
 
+# A line of shell that waits, and ends at SIGTERM.
+# shellcheck disable=SC2034 # For the cases.
+IDLE='trap exit TERM; while :; do sleep 600 & wait; done'
+
 # apply: creates or updates what the YAML on stdin describes.
 apply() { kubectl apply --validate=false --filename - >/dev/null; }
 
@@ -17,6 +21,9 @@ pod() {
 
 # field OBJECT JSONPATH: such as `field pod/web .status.podIP`.
 field() { kubectl get "$1" --output "jsonpath={$2}"; }
+
+# status_of CONTAINER: the JSONPath of its status.
+status_of() { echo ".status.containerStatuses[?(@.name==\"$1\")]"; }
 
 # await OBJECT JSONPATH VALUE: waits until that field has the value.
 await() { kubectl wait --timeout 180s --for "jsonpath={$2}=$3" "$1" >/dev/null; }
