@@ -78,11 +78,9 @@ impl Api {
         };
         let memory_mib =
             if request.memory_mib == 0 { self.host.config.default_memory_mib } else { request.memory_mib };
-        Ok(fleet
-            .acquire(&request.id, Size { memory_mib, vcpus: request.vcpus.max(1) }, lessee)
-            .await?
-            .record()
-            .into())
+        let size = Size { memory_mib, vcpus: request.vcpus.max(1) };
+        let cgroup = Some(request.cgroup).filter(|name| !name.is_empty());
+        Ok(fleet.acquire(&request.id, size, lessee, cgroup).await?.record().into())
     }
 
     async fn open_tunnel(&self, mut incoming: Streaming<Tunnel>) -> Result<tunnel::Replies> {

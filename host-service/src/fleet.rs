@@ -9,6 +9,7 @@ use std::{
 };
 
 use tcx_evidence::MAX_VCPUS;
+use tcx_hardware::cgroup::CgroupPath;
 use tcx_pki::{Result, refusal, require};
 use tokio::{sync::Semaphore, task::JoinSet};
 
@@ -61,6 +62,7 @@ impl Fleet {
         id: &str,
         size: Size,
         lessee: Option<Identity>,
+        cgroup: Option<String>,
     ) -> Result<Arc<Vm>> {
         struct StopUnlessKept(Option<Arc<Vm>>);
         impl Drop for StopUnlessKept {
@@ -71,8 +73,10 @@ impl Fleet {
 
         check_id(id)?;
         check_size(size)?;
+        cgroup.as_deref().map(CgroupPath::parse).transpose()?;
         let _turn = self.boots.acquire().await.during("wait for its turn to boot a VM")?;
-        let vm = self.find_or_launch(id, size, lessee)?;
+        let vm = self
+            .find_or_launch(Record { cgroup, ..Record::new(&self.host, id, Guest::Agent, size, lessee) })?;
         let mut guard = StopUnlessKept(Some(vm.clone()));
         let booted = vm.when(|phase| match phase {
             Phase::Ready => Some(Ok(())),
@@ -124,24 +128,23 @@ impl Fleet {
         }
     }
 
-    fn find_or_launch(self: &Arc<Self>, id: &str, size: Size, lessee: Option<Identity>) -> Result<Arc<Vm>> {
+    fn find_or_launch(self: &Arc<Self>, wanted: Record) -> Result<Arc<Vm>> {
+        let id = &wanted.id;
         let mut vms = self.lock();
         if let Some(vm) =
             vms.get(id).map(|entry| &entry.vm).filter(|vm| !matches!(vm.phase(), Phase::Ended(_)))
         {
             let record = vm.record();
             require!(
-                record.size == size && record.lessee == lessee,
+                record.size == wanted.size
+                    && record.lessee == wanted.lessee
+                    && record.cgroup == wanted.cgroup,
                 NameTaken,
                 "another VM has the id {id}; remove its container first"
             );
             return Ok(vm.clone());
         }
-        let vm = Vm::launch(
-            self.host.clone(),
-            self.dir.join(id),
-            Record::new(&self.host, id, Guest::Agent, size, lessee),
-        );
+        let vm = Vm::launch(self.host.clone(), self.dir.join(id), wanted);
         self.enter(&mut vms, vm.clone());
         Ok(vm)
     }

@@ -1,6 +1,7 @@
 //! The Host Service: QEMU processes, disks and relays. `docs/host.md` describes it.
 
 mod api;
+mod cgroup;
 mod collateral;
 mod config;
 mod deploy;

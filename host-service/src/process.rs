@@ -51,13 +51,14 @@ pub struct Launcher {
     pub command: Command,
     inherited: Vec<OwnedFd>,
     directory: Option<File>,
+    cgroups: Vec<File>,
 }
 
 impl Launcher {
     pub fn new(program: &Path) -> Self {
         let mut command = Command::new(program);
         command.env_clear().envs(std::env::var_os("PATH").map(|path| ("PATH", path))).current_dir("/");
-        Self { command, inherited: Vec::new(), directory: None }
+        Self { command, inherited: Vec::new(), directory: None, cgroups: Vec::new() }
     }
 
     pub fn pass(&mut self, fd: impl Into<OwnedFd>) -> RawFd {
@@ -73,10 +74,16 @@ impl Launcher {
         Ok(())
     }
 
+    /// Starts it in the cgroups whose `cgroup.procs` these are, so that all it allocates is charged there.
+    pub fn join(&mut self, cgroups: &[File]) -> io::Result<()> {
+        self.cgroups = cgroups.iter().map(File::try_clone).collect::<io::Result<_>>()?;
+        Ok(())
+    }
+
     /// Starts it as `user`, in a session of its own. The child writes `NAME.pid` in `dir`
     /// itself, before it executes anything, so it never runs unrecorded.
     pub fn spawn(self, user: User, dir: &Path, name: &str) -> io::Result<Process> {
-        let Self { mut command, inherited, directory } = self;
+        let Self { mut command, inherited, directory, cgroups } = self;
         let mut pid_file = File::create_new(pid_path(dir, name))?;
         writeln!(pid_file, "{}", boot_id()?)?;
         rustix::fs::mkfifoat(CWD, stderr_path(dir, name), Mode::RUSR | Mode::WUSR)?;
@@ -95,6 +102,8 @@ impl Launcher {
                 rustix::fs::open(c"/proc/self/stat", OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())?;
             let length = rustix::io::read(source, &mut stat)?;
             pid_file.write_all(&stat[..length])?;
+            // It is no longer root, but the kernel asks who opened the file. Zero means the writer.
+            cgroups.iter().try_for_each(|mut procs| procs.write_all(b"0"))?;
             if let Some(directory) = &directory {
                 rustix::process::fchdir(directory)?;
             }

@@ -1,6 +1,7 @@
 //! What a host's hardware can do, and the guest images that are installed for it.
 #![forbid(unsafe_code)]
 
+pub mod cgroup;
 mod doctor;
 mod machine;
 mod quote_service;

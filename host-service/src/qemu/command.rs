@@ -14,6 +14,8 @@ pub struct Plan {
     pub memory_mib: u32,
     pub vcpus: u32,
     pub kvm: Option<RawFd>,
+    /// Under emulation, the room for translated code. A boot fills it.
+    pub code_cache_mib: u32,
     pub firmware: RawFd,
     pub kernel: RawFd,
     pub cmdline: String,
@@ -65,7 +67,7 @@ impl Plan {
                 ("-add-fd", format!("fd={kvm},set=0")),
                 ("-accel", "kvm,device=/dev/fdset/0".into()),
             ]),
-            None => options.push(("-accel", "tcg,tb-size=128".into())),
+            None => options.push(("-accel", format!("tcg,tb-size={}", self.code_cache_mib))),
         }
         options
     }
@@ -125,6 +127,7 @@ mod tests {
             memory_mib: 512,
             vcpus: 2,
             kvm: None,
+            code_cache_mib: 64,
             firmware: 10,
             kernel: 11,
             cmdline: "a=\"b,c d\" ro".into(),

@@ -34,13 +34,14 @@ impl Qmp {
     /// Plugs `file` in as a LUN of target 0. An error on the host is the guest's error too, and
     /// never pauses it.
     pub async fn plug_disk(&mut self, lun: u32, file: &File, writable: bool) -> Result<()> {
+        let flags = rustix::fs::fcntl_getfl(file).during("examine a disk")?;
         let added = self.execute("add-fd", json!({}), Some(file)).await?;
         let node = format!("lun{lun}");
         let drive = json!({
             "driver": "file", "node-name": node, "filename": format!("/dev/fdset/{}", added["fdset-id"]),
             "read-only": !writable, "locking": "off",
             // The key of a writable disk is lost with its VM, so there is nothing to flush for.
-            "cache": { "no-flush": true },
+            "cache": { "no-flush": true, "direct": flags.contains(rustix::fs::OFlags::DIRECT) },
         });
         self.execute("blockdev-add", drive, None).await?;
         let device = json!({

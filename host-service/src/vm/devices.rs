@@ -31,7 +31,11 @@ impl Vm {
             }
         }
         if !record.luns.contains_key(WRITABLE) {
-            new.insert(WRITABLE.into(), self.open_writable(*writable_mib, writable_path)?);
+            let disk = self.open_writable(*writable_mib, writable_path)?;
+            if record.cgroup.is_some() {
+                bypass_page_cache(&disk);
+            }
+            new.insert(WRITABLE.into(), disk);
         }
         require!(
             record.next_lun as usize + new.len() <= MAX_DISKS,
@@ -90,6 +94,13 @@ impl Vm {
             .open(self.dir.join(WRITABLE));
         file.and_then(|file| file.set_len(writable_disk_bytes(u64::from(mib) << 20)).map(|()| file))
             .during("create the writable disk")
+    }
+}
+
+/// The host's dirty pages would count against a pod's limit, and cgroup v1 does not slow their writer.
+fn bypass_page_cache(disk: &File) {
+    if let Err(e) = rustix::fs::fcntl_setfl(disk, rustix::fs::OFlags::DIRECT) {
+        tracing::warn!("a writable disk takes no direct I/O ({e}), so it is cached in its pod's memory");
     }
 }
 

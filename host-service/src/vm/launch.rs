@@ -9,8 +9,13 @@ use std::{
 
 use tcx_pki::{Result, refusal};
 
-use super::{Parts, Vm, console::Console, processes::Part};
+use super::{
+    Parts, Vm,
+    console::Console,
+    processes::{Part, Place},
+};
 use crate::{
+    cgroup,
     error::During,
     guest_api,
     host::{Host, private_directory},
@@ -38,15 +43,17 @@ pub async fn start(host: &Arc<Host>, vm: &Arc<Vm>, parts: &mut Parts) -> Result<
     let kernel_vsock = vsock::claim_cid()?;
     private_directory(&vm.dir)?;
     vm.update(|record| record.cid = kernel_vsock.as_ref().map(|(_, cid)| *cid))?;
+    let cgroups = record.cgroup.as_deref().map(cgroup::create).transpose()?.unwrap_or_default();
+    let place = Place { user: record.user, dir: &vm.dir, cgroups };
 
     let mut qemu = Launcher::new(&host.config.qemu);
-    let vsock = start_vsock(host, vm, parts, &mut qemu, kernel_vsock).await?;
+    let vsock = start_vsock(host, vm, parts, &place, &mut qemu, kernel_vsock).await?;
     guest_api::serve(host, vm, &mut parts.services)?;
 
     let host_data = tcx_evidence::host_data(host.credential.domain.id(), None);
     if let Processor::Simulated(simulator) = &host.processor {
         let processor = simulator.launcher(&vm.vsock(), &image.firmware, record.size.vcpus, host_data)?;
-        parts.processes.start(Part::SecurityProcessor, processor, record.user, &vm.dir)?;
+        parts.processes.start(Part::SecurityProcessor, processor, &place)?;
     }
 
     let mut console = None;
@@ -60,6 +67,8 @@ pub async fn start(host: &Arc<Host>, vm: &Arc<Vm>, parts: &mut Parts) -> Result<
         memory_mib: record.size.memory_mib,
         vcpus: record.size.vcpus,
         kvm: host.processor.kvm()?.map(|kvm| qemu.pass(kvm)),
+        // A pod pays for it, out of its runtime class's overhead.
+        code_cache_mib: if record.cgroup.is_some() { 64 } else { 128 },
         firmware: qemu.pass(image.firmware),
         kernel: qemu.pass(image.kernel),
         cmdline: image.cmdline,
@@ -70,13 +79,14 @@ pub async fn start(host: &Arc<Host>, vm: &Arc<Vm>, parts: &mut Parts) -> Result<
         console,
     };
     qemu.command.args(plan.arguments());
-    parts.processes.start(Part::Qemu, qemu, record.user, &vm.dir)
+    parts.processes.start(Part::Qemu, qemu, &place)
 }
 
 async fn start_vsock(
     host: &Host,
     vm: &Vm,
     parts: &mut Parts,
+    place: &Place<'_>,
     qemu: &mut Launcher,
     kernel: Option<(OwnedFd, u32)>,
 ) -> Result<VsockDevice> {
@@ -86,8 +96,7 @@ async fn start_vsock(
             parts.processes.start(
                 Part::VsockBackend,
                 vsock::backend(&host.config.vsock_backend, &dir, user)?,
-                user,
-                &vm.dir,
+                place,
             )?;
             tokio::select! {
                 socket = vsock::connect_for_qemu(&dir) => Ok(VsockDevice::Backend { socket: qemu.pass(socket?) }),

@@ -33,7 +33,7 @@ use tokio::{
 pub use self::record::{Guest, Record, Size};
 use self::{console::Console, processes::Processes};
 use crate::{
-    guest_api,
+    cgroup, guest_api,
     host::Host,
     process::Process,
     vsock::{Unanswered, Vsock},
@@ -86,9 +86,12 @@ impl Vm {
         Some(vm)
     }
 
-    /// Ends any process that `dir` records, and removes it.
+    /// Ends any process that `dir` records, and removes it and their cgroup.
     pub async fn remove(dir: &Path) {
         Processes::recorded(dir).kill().await;
+        if let Some(name) = Record::load(dir).and_then(|record| record.cgroup) {
+            cgroup::remove(&name).await;
+        }
         remove_directory(dir).await;
     }
 
@@ -190,8 +193,11 @@ impl Vm {
             () = self.lessee_ended() => refusal!(NotFound, "the VM was released, because its shim ended"),
             Err(reason) = self.run(&host, &mut parts, is_new) => reason,
         };
-        let id = self.record().id;
+        let Record { id, cgroup, .. } = self.record();
         parts.processes.kill().await;
+        if let Some(name) = cgroup {
+            cgroup::remove(&name).await;
+        }
         parts.services.shutdown().await;
         if let Some(console) = parts.console {
             console.keep(&host.config.state_dir.join("debug"), &id).await;

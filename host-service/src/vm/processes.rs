@@ -1,6 +1,6 @@
 //! The processes of one VM, and what the end of each means.
 
-use std::path::Path;
+use std::{fs::File, path::Path};
 
 use futures_util::future::{join_all, select_all};
 use tcx_evidence::Platform;
@@ -8,6 +8,7 @@ use tcx_pki::{Refusal, Result, refusal};
 
 use super::Record;
 use crate::{
+    error::During,
     process::{Ending, Launcher, Process},
     user::User,
 };
@@ -17,6 +18,13 @@ pub enum Part {
     Qemu,
     VsockBackend,
     SecurityProcessor,
+}
+
+/// What all the processes of a VM start with.
+pub struct Place<'a> {
+    pub user: User,
+    pub dir: &'a Path,
+    pub cgroups: Vec<File>,
 }
 
 /// In the order of [`Part`], so that QEMU's own reason is preferred.
@@ -38,12 +46,14 @@ impl Processes {
         self.0.len() == 1 + usize::from(record.cid.is_none()) + usize::from(record.platform == Platform::Sim)
     }
 
-    pub fn start(&mut self, part: Part, launcher: Launcher, user: User, dir: &Path) -> Result<()> {
+    pub fn start(&mut self, part: Part, mut launcher: Launcher, place: &Place) -> Result<()> {
         let program = launcher.command.get_program().to_owned();
-        let process = launcher.spawn(user, dir, part.file_stem()).map_err(|e| {
+        launcher.join(&place.cgroups).during("pass on the VM's cgroup")?;
+        let process = launcher.spawn(place.user, place.dir, part.file_stem()).map_err(|e| {
+            let also = if place.cgroups.is_empty() { "" } else { ", and its cgroup must admit a process" };
             refusal!(
                 Internal,
-                "the Host Service cannot start {} ({}): {e}; it must be installed where qemu_user can run it",
+                "the Host Service cannot start {} ({}): {e}; it must be installed where qemu_user can run it{also}",
                 part.title(),
                 program.display()
             )

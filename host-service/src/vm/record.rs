@@ -34,6 +34,8 @@ pub struct Record {
     pub created: Time,
     /// The process with whose end the VM ends.
     pub lessee: Option<Identity>,
+    /// The OCI cgroupsPath of its processes, if they are not in the Host Service's cgroup.
+    pub cgroup: Option<String>,
     /// Under the kernel's vhost-vsock.
     pub cid: Option<u32>,
     pub tap: Option<String>,
@@ -68,6 +70,7 @@ impl Record {
             user: host.user,
             created: SystemTime::now().into(),
             lessee,
+            cgroup: None,
             cid: None,
             tap: (guest == Guest::Agent).then(tap::fresh_name),
             tap_namespace: None,
@@ -119,5 +122,26 @@ impl From<Record> for host::Vm {
 impl From<host::Labels> for Labels {
     fn from(host::Labels { owner, grant, mode, image, pod }: host::Labels) -> Self {
         Self { owner, grant, mode, image, pod }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_record_from_before_pods_still_loads() {
+        let dir = tempfile::tempdir().unwrap();
+        let old = r#"{"id": "a", "guest": "agent", "platform": "sim", "size": {"memory_mib": 512, "vcpus": 1},
+            "user": {"uid": 1, "gid": 1}, "created": 7, "lessee": null, "cid": null, "tap": "tcx0",
+            "tap_namespace": null, "ready": true, "luns": {}, "next_lun": 0,
+            "labels": {"owner": "tenant", "grant": "g", "mode": "local", "image": "i"}}"#;
+        fs::write(dir.path().join(FILE), old).unwrap();
+        let mut record = Record::load(dir.path()).unwrap();
+        assert_eq!((&record.cgroup, &*record.labels.owner, &*record.labels.pod), (&None, "tenant", ""));
+
+        record.labels.pod = "default/web".into();
+        record.save(dir.path()).unwrap();
+        assert_eq!(host::Vm::from(Record::load(dir.path()).unwrap()).labels.unwrap().pod, "default/web");
     }
 }
