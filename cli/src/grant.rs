@@ -1,17 +1,21 @@
 //! `tcx grant`.
 
+mod common;
 mod expiry;
+mod images;
 mod list;
+mod pods;
+mod show;
 mod terms;
 
 use std::io::{self, Write};
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use tcx_client::{Deploy, GrantRecord, Identity};
 use tcx_pki::Digest;
-use tcx_policy::{ContainerRequest, Grant, Plan, capabilities};
+use tcx_policy::{ContainerRequest, Plan, Terms, capabilities};
 
-use self::{expiry::Expiry, terms::Request};
+use self::{common::Common, expiry::Expiry, terms::Request};
 
 #[derive(clap::Args)]
 #[command(
@@ -24,6 +28,10 @@ pub struct Command {
     action: Option<Action>,
     #[command(flatten)]
     request: Request,
+    #[command(flatten)]
+    common: Common,
+    #[command(flatten)]
+    pods: pods::Request,
 }
 
 #[derive(clap::Subcommand)]
@@ -31,6 +39,8 @@ enum Action {
     /// List your grants
     #[command(alias = "list")]
     Ls(list::Command),
+    /// Explain a grant, and all that its host can still read or change
+    Show { id: String },
     /// Give a grant another expiry; its id stays
     Renew {
         id: String,
@@ -44,6 +54,8 @@ enum Action {
         id: String,
         #[command(flatten)]
         request: Box<Request>,
+        #[command(flatten)]
+        common: Common,
     },
     /// Stop new starts under grants; running containers go on
     #[command(alias = "rm")]
@@ -57,8 +69,12 @@ pub async fn run(command: Command, identity: &Identity) -> Result<()> {
     let deploy = identity.deploy().await?;
     let print = |id: Digest| Ok(writeln!(io::stdout(), "{id}")?);
     match command.action {
-        None => print(make(command.request, None, identity, &deploy).await?),
-        Some(Action::Replace { id, request }) => print(make(*request, Some(&id), identity, &deploy).await?),
+        None if command.pods.is_given() => pods::run(&command.pods, &command.common, identity, &deploy).await,
+        None => print(make(&command.request, &command.common, None, identity, &deploy).await?),
+        Some(Action::Replace { id, request, common }) => {
+            print(make(&request, &common, Some(&id), identity, &deploy).await?)
+        }
+        Some(Action::Show { id }) => show::run(&id, &deploy).await,
         Some(Action::Ls(command)) => list::run(&command, &deploy).await,
         Some(Action::Renew { id, expires }) => {
             print(identity.renew_grant(&deploy, &id, expires.at(deploy.now().await?)).await?)
@@ -73,14 +89,15 @@ pub async fn run(command: Command, identity: &Identity) -> Result<()> {
 }
 
 async fn make(
-    request: Request,
+    request: &Request,
+    common: &Common,
     replaces: Option<&str>,
     identity: &Identity,
     deploy: &Deploy,
 ) -> Result<Digest> {
     let location = request.location()?;
     let image = identity.own_image(tcx_image::read_manifest(location).await?, location.to_string())?;
-    let terms = request.terms(identity, image.id)?;
+    let terms = Terms { containers: vec![request.container(image.id)?], ..common.terms(identity) };
     for container in &terms.containers {
         let shares = container.shares.keys().map(|path| (path.clone(), false)).collect();
         Plan::new(&image.config, container, &ContainerRequest { shares, ..ContainerRequest::default() })?;
@@ -93,31 +110,15 @@ async fn make(
         }
     }
 
-    let (now, id) = (deploy.now().await?, Grant::new(&terms, None)?.id());
-    let (same, others): (Vec<_>, Vec<_>) =
-        deploy.grants_of(image.id).await?.into_iter().partition(|record| record.policy.id() == id);
-    let mut expires = request.expires.and_then(|expiry| expiry.at(now));
-    if let [same] = &same[..] {
-        let binds = same.binds;
-        ensure!(
-            !same.policy.is_exhausted(binds),
-            "these terms are grant {}, which has had all {binds} of its starts; raise --max-binds",
-            id.short()
-        );
-        if request.expires.is_none() && !same.revoked {
-            expires = same.policy.expires();
-        }
-    }
-    if deploy.references(now).await?.acceptance.simulator_root.is_some() {
-        eprintln!(
-            "tcx: warning: this domain accepts simulated evidence (simulated: not confidential), so any of its hosts can take the image's key"
-        );
-    }
-    identity.put_grant(deploy, &terms, expires, &[image], replaces).await?;
+    let (now, known) = (deploy.now().await?, deploy.grants_of(image.id).await?);
+    let expires = common.expiry(&terms, &known, now)?;
+    common::warn_if_simulated(deploy, now).await?;
+    let id = identity.put_grant(deploy, &terms, expires, &[image], replaces).await?;
 
+    let mut others = known.iter().filter(|record| record.policy.id() != id);
     let is_replaced =
         |record: &GrantRecord| replaces.is_some_and(|old| record.policy.id().to_string().starts_with(old));
-    if others.iter().any(|record| list::state(record, now) == list::ACTIVE && !is_replaced(record)) {
+    if others.any(|record| list::state(record, now) == list::ACTIVE && !is_replaced(record)) {
         eprintln!(
             "tcx: the image has other grants too. A host for which several are good must name one, as in `--annotation io.tcx.grant={}`, and \
              cannot restart a container that names none",

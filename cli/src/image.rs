@@ -42,18 +42,8 @@ pub async fn run(command: Command, identity: &Identity) -> Result<()> {
     let Command::Seal(Seal { source, destination, public_base, public_layers }) = command;
     let public = public_base.map_or(Public::Layers(public_layers.unwrap_or(0)), Public::Base);
 
-    // It draws on standard error, and only if that is a terminal.
-    let bar = ProgressBar::no_length();
-    let sealer = Sealer {
-        owner: identity.name.clone(),
-        credential: identity.credential.clone(),
-        secret: identity.secret.clone(),
-        progress: Arc::new(Bar(bar.clone())),
-    };
-    let sealed = sealer.seal(&source, &destination, public).await;
-    bar.finish_and_clear();
-
-    let Sealed { id, outer, layers, public, skipped } = sealed?;
+    let Sealed { id, outer, layers, public, skipped } =
+        with_sealer(identity, async |sealer| sealer.seal(&source, &destination, public).await).await?;
     eprintln!("Sealed {destination} (sha256:{outer})");
     eprintln!(
         "Layers: {} encrypted, {public} public; {} written, {skipped} already there",
@@ -62,6 +52,20 @@ pub async fn run(command: Command, identity: &Identity) -> Result<()> {
     );
     println!("{id}");
     Ok(())
+}
+
+/// Does `work` under a progress bar, which draws on standard error, and only if that is a terminal.
+pub async fn with_sealer<T>(identity: &Identity, work: impl AsyncFnOnce(Sealer) -> T) -> T {
+    let bar = ProgressBar::no_length();
+    let sealer = Sealer {
+        owner: identity.name.clone(),
+        credential: identity.credential.clone(),
+        secret: identity.secret.clone(),
+        progress: Arc::new(Bar(bar.clone())),
+    };
+    let result = work(sealer).await;
+    bar.finish_and_clear();
+    result
 }
 
 struct Bar(ProgressBar);

@@ -6,7 +6,7 @@ use anyhow::Result;
 use serde_json::json;
 use tcx_client::{Deploy, GrantRecord};
 use tcx_pki::Time;
-use tcx_policy::Logs;
+use tcx_policy::{Logs, Terms};
 
 use crate::table;
 
@@ -60,11 +60,25 @@ fn as_row(record: &GrantRecord, now: Time) -> [String; 7] {
         policy.id().short(),
         state(record, now).into(),
         record.references.join(", "),
-        if terms.logs == Logs::Host { "host" } else { "owner" }.into(),
+        match terms.logs {
+            Logs::Host => "host",
+            Logs::Owner(_) => "owner",
+            Logs::Nobody => "nobody",
+        }
+        .into(),
         terms.max_binds.map_or_else(|| record.binds.to_string(), |most| format!("{}/{most}", record.binds)),
         policy.expires().map_or_else(|| "never".into(), |time| time.to_string()),
-        terms.containers.iter().map(|container| container.args.join(" ")).collect::<Vec<_>>().join("; "),
+        arguments(terms),
     ]
+}
+
+/// For a pod, its containers' names.
+fn arguments(terms: &Terms) -> String {
+    let containers = terms.containers.iter();
+    match terms.pod {
+        Some(_) => format!("pod: {}", containers.map(|one| one.name.as_str()).collect::<Vec<_>>().join(", ")),
+        None => containers.map(|one| one.args.join(" ")).collect::<Vec<_>>().join("; "),
+    }
 }
 
 fn as_json(record: &GrantRecord, now: Time) -> serde_json::Value {

@@ -1,28 +1,16 @@
-//! From the command line to a grant's terms.
+//! From the command line to the terms for one container.
 
 use std::env;
 
 use anyhow::{Context, Result};
-use tcx_client::Identity;
 use tcx_image::Location;
-use tcx_pki::{Digest, Name};
-use tcx_policy::{ContainerGrant, Logs, Share, Terms, Tmpfs, Ulimit, capabilities, signals};
-
-use super::Expiry;
-
-#[derive(Clone, Copy, clap::ValueEnum)]
-enum Reader {
-    /// In the clear, in `docker logs`
-    Host,
-    /// Encrypted; open it with `tcx logs`
-    Owner,
-}
+use tcx_pki::Digest;
+use tcx_policy::{ContainerGrant, Share, Tmpfs, Ulimit, capabilities, signals};
 
 type Command = Vec<String>;
 
 const CONTAINER: &str = "The container";
-const HOST: &str = "What the host may do";
-const LIMITS: &str = "Limits";
+pub const HOST: &str = "What the host may do";
 
 #[derive(clap::Args)]
 pub struct Request {
@@ -76,9 +64,6 @@ pub struct Request {
     #[arg(long, help_heading = CONTAINER)]
     no_new_privileges: bool,
 
-    /// Who may read the output
-    #[arg(long, value_name = "WHO", default_value = "owner", help_heading = HOST)]
-    logs: Reader,
     /// Write to standard input, with `docker run -i`
     #[arg(short = 'i', long, help_heading = HOST)]
     stdin: bool,
@@ -97,16 +82,6 @@ pub struct Request {
     /// Choose this variable's value
     #[arg(long, value_name = "NAME", help_heading = HOST)]
     host_env: Vec<String>,
-
-    /// A duration such as 30d, a time such as 2030-01-31T12:00:00Z, or never [default: never, or as these terms have now]
-    #[arg(long, value_name = "WHEN", help_heading = LIMITS)]
-    pub expires: Option<Expiry>,
-    /// Only on these hosts [default: any]
-    #[arg(long, value_name = "NAME", help_heading = LIMITS)]
-    host: Vec<Name>,
-    /// At most this many starts
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..), help_heading = LIMITS)]
-    max_binds: Option<u64>,
 }
 
 impl Request {
@@ -114,22 +89,7 @@ impl Request {
         self.image.as_ref().context("name the sealed image to grant")
     }
 
-    pub fn terms(&self, identity: &Identity, image: Digest) -> Result<Terms> {
-        Ok(Terms {
-            domain: identity.credential.domain.id(),
-            owner: identity.name.clone(),
-            containers: vec![self.container(image)?],
-            logs: match self.logs {
-                Reader::Host => Logs::Host,
-                Reader::Owner => Logs::Owner(identity.log_key().public()),
-            },
-            hosts: (!self.host.is_empty()).then(|| self.host.iter().cloned().collect()),
-            max_binds: self.max_binds,
-            pod: None,
-        })
-    }
-
-    fn container(&self, image: Digest) -> Result<ContainerGrant> {
+    pub fn container(&self, image: Digest) -> Result<ContainerGrant> {
         let mut granted = capabilities::default_set();
         // As in Docker, `--cap-add ALL --cap-drop X` leaves out X.
         let (all, named): (Vec<_>, Vec<_>) =

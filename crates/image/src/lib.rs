@@ -15,6 +15,7 @@ mod location;
 mod oci;
 mod outer;
 mod progress;
+mod pulled;
 mod region;
 mod seal;
 mod source;
@@ -26,6 +27,7 @@ mod unpack;
 use anyhow::{Context, Result};
 pub use location::Location;
 pub use progress::{Progress, Stage};
+pub use pulled::{Converted, Found, Pulled};
 pub use seal::{Public, Sealed, Sealer};
 
 /// The signed manifest of a sealed image, not yet verified. No other layer is fetched.

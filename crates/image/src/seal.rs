@@ -110,7 +110,12 @@ impl Sealer {
         })
     }
 
-    fn seal_image(&self, mkfs: &Mkfs, image: &Image, public: &Public) -> Result<(Manifest, Signed)> {
+    pub(crate) fn seal_image(
+        &self,
+        mkfs: &Mkfs,
+        image: &Image,
+        public: &Public,
+    ) -> Result<(Manifest, Signed)> {
         ensure!(
             !image.process.is_sealed(),
             "it is already sealed; seal the original image, or copy this one with `docker push` or skopeo"
@@ -139,7 +144,8 @@ impl Sealer {
             manifest,
             Signed {
                 id: Envelope::parse(&signed)?.digest(),
-                image: Outer::new(blobs, signed, &image.process)?,
+                image: Outer::new(blobs, signed.clone(), &image.process)?,
+                envelope: signed,
             },
         ))
     }
@@ -192,9 +198,10 @@ impl Sealer {
     }
 }
 
-struct Signed {
-    id: Digest,
-    image: Outer,
+pub(crate) struct Signed {
+    pub id: Digest,
+    pub envelope: Vec<u8>,
+    pub image: Outer,
 }
 
 impl Public {

@@ -15,7 +15,7 @@ use std::{collections::HashSet, path::PathBuf};
 
 use anyhow::{Result, ensure};
 use daemon::Daemon;
-use oci_client::RegistryOperation;
+use oci_client::{Reference, RegistryOperation};
 use registry::Registry;
 pub use staged::Staged;
 
@@ -34,13 +34,16 @@ const DEFAULT_TAG: &str = "latest";
 
 pub fn read(location: &Location) -> Result<Image> {
     match location {
-        Location::Registry { reference, plain_http } => {
-            Registry::connect(reference, *plain_http, RegistryOperation::Pull)?.read()
-        }
+        Location::Registry { reference, plain_http } => pull(reference, *plain_http).map(|(image, _)| image),
         Location::Daemon(name) => archive::read(Daemon::connect()?.save(name)?, None),
         Location::Layout { path, tag } => layout::read(path, tag.as_deref()),
         Location::Archive { path, name } => archive::read(Region::open(path)?, name.as_deref()),
     }
+}
+
+/// A registry's image, and the digest that pins it.
+pub fn pull(reference: &Reference, plain_http: bool) -> Result<(Image, BlobId)> {
+    Registry::connect(reference, plain_http, RegistryOperation::Pull)?.read()
 }
 
 /// `None` if the image is not sealed.

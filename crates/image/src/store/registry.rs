@@ -86,13 +86,12 @@ impl Registry {
         Ok(registry)
     }
 
-    pub fn read(self) -> Result<Image> {
+    /// The image, and the digest of the index or the manifest that its name stands for.
+    pub fn read(self) -> Result<(Image, BlobId)> {
         let pinned = self.reference.digest().map(|digest| BlobId::try_from(digest.to_owned())).transpose()?;
-        let listing = oci::parse(
-            &self.fetch_listing(&self.reference)?.document(pinned, "the image's manifest")?,
-            "the image's manifest",
-        )?;
-        Image::resolve(Arc::new(self), listing)
+        let listing = self.fetch_listing(&self.reference)?.document(pinned, "the image's manifest")?;
+        let image = Image::resolve(Arc::new(self), oci::parse(&listing, "the image's manifest")?)?;
+        Ok((image, BlobId(Digest::of(&listing))))
     }
 
     pub fn write(&self, image: &Outer, meter: &Meter) -> Result<HashSet<BlobId>> {

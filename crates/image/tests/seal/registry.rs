@@ -8,6 +8,7 @@ use std::{
 };
 
 use serde_json::json;
+use tcx_image::{Found, Pulled};
 
 use crate::fixture::*;
 
@@ -136,4 +137,50 @@ async fn a_registry_that_lies_or_refuses_is_named() {
     registry.state.lock().unwrap().locked = true;
     assert!(error(&registry.name("plain")).await.contains("docker login"));
     assert!(!bench.path("out").exists());
+}
+
+#[tokio::test]
+async fn a_public_image_is_converted_as_it_was_looked_up_and_pushed_beside_itself() {
+    let (bench, registry) = (Bench::new(), MockRegistry::start());
+    registry.publish(&bench, "1", &layers());
+    let look_up = async |name: &str| Pulled::parse(name, &[]).unwrap().look_up().await.unwrap();
+    let (source, found) = look_up(&registry.name("1")).await;
+    assert!(matches!(found, Found::Public(_)));
+    let index = registry.state.lock().unwrap().objects["1"].clone();
+    assert_eq!(source.to_string(), format!("{}@{}", registry.name("1"), id(&index)));
+
+    registry.state.lock().unwrap().objects.insert(id(&index), index);
+    registry.publish(&bench, "1", &[layer(&[("moved", "tag")])]);
+    let before = registry.stored();
+    source.check_writable().await.unwrap();
+    let converted = bench.sealer.convert(&source, &source).await.unwrap();
+    let name = converted.name.to_string();
+    assert_eq!(bench.sealer.convert(&source, &source).await.unwrap().name.to_string(), name);
+    assert_eq!(registry.stored(), before);
+
+    let signed = converted.manifest.clone();
+    bench.sealer.push(converted).await.unwrap();
+    let tagged = name.split_once('@').unwrap().0;
+    let (again, found) = look_up(tagged).await;
+    assert_eq!(again.to_string(), name);
+    assert!(matches!(found, Found::Sealed(manifest) if manifest == signed));
+    let manifest = bench.manifest(tagged).await;
+    assert_eq!(tagged, registry.name(&format!("tcx-{}", manifest.digest.short())));
+    assert_eq!(manifest.layers.len(), layers().len());
+    assert!(manifest.layers.iter().all(|layer| !layer.is_sealed()));
+}
+
+#[test]
+fn a_repository_has_no_tag() {
+    assert!(Pulled::repository("r.example:5000/a/b", &[]).is_ok());
+    for text in ["r.example/a:1", &format!("r.example/a@{}", id(b"")), "http://r.example/a", ""] {
+        assert!(Pulled::repository(text, &[]).is_err(), "{text}");
+    }
+}
+
+#[test]
+fn docker_hub_is_never_reached_without_tls() {
+    let plain = ["docker.io".to_owned(), "r.example".to_owned()];
+    assert!(Pulled::parse("nginx", &plain).is_err());
+    assert!(Pulled::parse("r.example/nginx", &plain).is_ok());
 }

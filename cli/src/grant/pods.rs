@@ -1,0 +1,154 @@
+//! `tcx grant -f`: a grant for each workload in Kubernetes YAML.
+
+use std::{
+    io::{self, Write},
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Error, Result, anyhow, ensure};
+use tcx_client::{Deploy, Identity};
+use tcx_image::Pulled;
+use tcx_kube::{Allow, Change, Input, Note, Review, Workload};
+use tcx_pki::Time;
+use tcx_policy::{Grant, Policy};
+
+use super::{
+    common::{self, Common},
+    images::{Ready, Registries},
+};
+use crate::files;
+
+const PODS: &str = "Kubernetes";
+
+#[derive(clap::Args)]
+#[group(id = "pods", conflicts_with = "Request", requires = "filename")]
+pub struct Request {
+    /// In place of IMAGE: grant each workload in this YAML (- is standard input), and print it ready for `kubectl apply`
+    #[arg(short, long, value_name = "FILE", help_heading = PODS)]
+    filename: Vec<PathBuf>,
+    /// Leave this to the host: configmap/NAME, secret/NAME, volume/NAME[:trusted], annotation/KEY, stdin/CONTAINER, message/CONTAINER or port/NUMBER
+    #[arg(long, value_name = "KIND/NAME", value_delimiter = ',', help_heading = PODS)]
+    allow: Vec<Allow>,
+    /// Push the converted copies of images that are not sealed here [default: beside each]
+    #[arg(long, value_name = "REGISTRY/NAME", help_heading = PODS)]
+    repository: Option<String>,
+    /// This registry has no TLS
+    #[arg(long, value_name = "HOST[:PORT]", help_heading = PODS)]
+    plain_http: Vec<String>,
+}
+
+impl Request {
+    pub fn is_given(&self) -> bool {
+        !self.filename.is_empty()
+    }
+
+    fn read(&self) -> Result<Input> {
+        let read = |path: &PathBuf| {
+            let name = if path == Path::new("-") { "<stdin>".into() } else { path.display().to_string() };
+            Ok((name, files::read(path)?))
+        };
+        Input::parse(&self.filename.iter().map(read).collect::<Result<Vec<_>>>()?).map_err(refused)
+    }
+}
+
+/// Nothing is pushed or registered until all is known to be acceptable, and nothing is printed until then.
+pub async fn run(request: &Request, common: &Common, identity: &Identity, deploy: &Deploy) -> Result<()> {
+    let (input, plain_http) = (request.read()?, &request.plain_http);
+    let repository =
+        request.repository.as_deref().map(|text| Pulled::repository(text, plain_http)).transpose()?;
+    let images = Registries { plain_http, repository }.look_up(input.images(), identity).await;
+    let Review { workloads, warnings } = input.review(&request.allow, &images.configs()).map_err(refused)?;
+    report(&warnings);
+    let mut images = images.convert(identity).await?;
+
+    let now = deploy.now().await?;
+    let (mut policies, mut changes, mut refusals) = (Vec::new(), Vec::new(), Vec::new());
+    for workload in &workloads {
+        match draft(workload, &images, common, identity, deploy, now).await {
+            Ok((policy, own)) => {
+                policies.push(policy);
+                changes.extend(own);
+            }
+            Err(error) => {
+                refusals.push(workload.place.clone().refusal(format!("{}: {error:#}", workload.name)))
+            }
+        }
+    }
+    if !refusals.is_empty() {
+        return Err(refused(refusals));
+    }
+    let (output, warnings) = input.rewrite(&changes);
+    report(&warnings);
+    common::warn_if_simulated(deploy, now).await?;
+
+    images.push(identity).await?;
+    for (workload, policy) in workloads.iter().zip(policies) {
+        let sealed = images.sealed(&policy.images(), identity)?;
+        let put = identity.put_grant(deploy, policy.terms(), policy.expires(), &sealed, None).await;
+        eprintln!("Granted {}: {}", workload.name, put.with_context(|| workload.name.clone())?);
+    }
+    Ok(io::stdout().write_all(output.as_bytes())?)
+}
+
+/// A workload's grant, checked as the Deploy Service will check it.
+async fn draft(
+    workload: &Workload,
+    images: &Ready,
+    common: &Common,
+    identity: &Identity,
+    deploy: &Deploy,
+    now: Time,
+) -> Result<(Policy, Vec<Change>)> {
+    let (terms, changes) = workload.grant(&common.terms(identity), &images.pinned)?;
+    let first = terms.containers.first().context("it has no container")?;
+    let expires = common.expiry(&terms, &deploy.grants_of(first.image).await?, now)?;
+    let signed = identity.credential.sign(&Grant::new(&terms, expires)?)?;
+    let policy = Policy::open(&identity.credential.domain, &signed)?;
+    ensure!(!policy.is_expired(now), "its grant would have expired already; give a later --expires");
+    Ok((policy, changes))
+}
+
+fn report(notes: &[Note]) {
+    notes.iter().for_each(|note| eprintln!("{note}"));
+}
+
+fn refused(notes: Vec<Note>) -> Error {
+    report(&notes);
+    let count = notes.iter().filter(|note| note.is_refusal).count();
+    anyhow!(
+        "{count} {} refused, so nothing was pushed or granted",
+        if count == 1 { "thing was" } else { "things were" }
+    )
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::Parser;
+
+    #[derive(Parser)]
+    struct Line {
+        #[command(flatten)]
+        command: crate::grant::Command,
+    }
+
+    #[test]
+    fn files_take_the_common_options_and_none_of_a_containers() {
+        let parse = |line: &str| Line::try_parse_from(format!("grant {line}").split(' '));
+        for line in
+            ["-f a -f - --logs nobody --max-binds 2 --host h --expires 1d", "-f a --allow secret/a,port/1"]
+        {
+            assert!(parse(line).unwrap().command.pods.is_given(), "{line}");
+        }
+        assert!(!parse("app --logs nobody").unwrap().command.pods.is_given());
+        for line in [
+            "-f a app",
+            "-f a --env A=1",
+            "app --allow secret/a",
+            "--repository r",
+            "-f a --allow x/y",
+            "--logs host",
+        ] {
+            assert!(parse(line).is_err(), "{line}");
+        }
+    }
+}

@@ -1,0 +1,123 @@
+//! The tenant's files.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use tcx_layer::ImageConfig;
+
+use crate::{
+    Allow, Note, Place, Workload,
+    allow::Allowed,
+    field::Field,
+    note::Notes,
+    object::Object,
+    pod::{self, Context},
+    workload::Change,
+    yaml::{self, Document},
+};
+
+pub struct Input {
+    files: Vec<File>,
+}
+
+struct File {
+    name: String,
+    text: String,
+    documents: Vec<Document>,
+}
+
+/// Workloads that can be granted, and the warnings about them.
+pub struct Review {
+    pub workloads: Vec<Workload>,
+    pub warnings: Vec<Note>,
+}
+
+impl Input {
+    /// From each file's name and contents.
+    pub fn parse(files: &[(String, Vec<u8>)]) -> Result<Self, Vec<Note>> {
+        let (mut parsed, mut refusals) = (Vec::new(), Vec::new());
+        for (name, bytes) in files {
+            match yaml::decode(bytes).and_then(|text| Ok((yaml::parse(&text)?, text))) {
+                Ok((documents, text)) => parsed.push(File { name: name.clone(), text, documents }),
+                Err((line, why)) => refusals.push(Place { file: name.clone(), line }.refusal(why)),
+            }
+        }
+        if refusals.is_empty() { Ok(Self { files: parsed }) } else { Err(refusals) }
+    }
+
+    /// Each `image:` of its workloads, as it is written.
+    pub fn images(&self) -> BTreeSet<String> {
+        let notes = Notes::default();
+        let templates = self.objects(&notes).into_iter().filter_map(|object| object.template());
+        let containers = templates.flat_map(|template| pod::containers(&template.get("spec")));
+        containers.filter_map(|(container, _)| container.get("image").text().map(Into::into)).collect()
+    }
+
+    /// `images` has the configuration of each of [`Self::images`], or why it cannot be used. The error has
+    /// every refusal, among the warnings.
+    pub fn review(
+        &self,
+        allowed: &[Allow],
+        images: &BTreeMap<String, Result<ImageConfig, String>>,
+    ) -> Result<Review, Vec<Note>> {
+        let (notes, allowed) = (Notes::default(), Allowed::new(allowed));
+        let objects = self.objects(&notes);
+        let context = Context { objects: &objects, allowed: &allowed, images };
+        let mut workloads = Vec::new();
+        for object in &objects {
+            match object.template() {
+                Some(template) => workloads.push(pod::review(&context, object, &template)),
+                None => object.warn_of_containers(),
+            }
+        }
+        for file in &self.files {
+            for (line, key) in file.documents.iter().flat_map(|document| &document.replaced) {
+                let place = Place { file: file.name.clone(), line: *line };
+                notes.add(place.warning(format!("a later `{key}` replaces this one; remove one")));
+            }
+        }
+        let nothing = "the input has no Pod, Deployment, StatefulSet, DaemonSet, Job or CronJob; check the files' names";
+        for text in workloads.is_empty().then(|| nothing.into()).into_iter().chain(allowed.unused()) {
+            notes.add(Note { place: None, is_refusal: true, text });
+        }
+        match notes.to_vec() {
+            notes if notes.iter().any(|note| note.is_refusal) => Err(notes),
+            warnings => Ok(Review { workloads, warnings }),
+        }
+    }
+
+    /// All of the files as one, with the changes made, and a warning for each document whose layout is lost.
+    pub fn rewrite(&self, changes: &[Change]) -> (String, Vec<Note>) {
+        let (mut output, mut warnings, mut number) = (String::new(), Vec::new(), 0);
+        for file in &self.files {
+            let mut text = if file.documents.is_empty() { file.text.clone() } else { String::new() };
+            for document in &file.documents {
+                let mut wanted = document.root.clone();
+                for change in changes.iter().filter(|change| change.document == number) {
+                    wanted.set(&change.path, change.value.clone());
+                }
+                text += &yaml::rewrite(&file.text, document, &wanted).unwrap_or_else(|afresh| {
+                    warnings.push(Place { file: file.name.clone(), line: wanted.line }.warning(
+                        "this document cannot be edited in place, as when an alias shares what must change, so it is printed without its anchors and comments",
+                    ));
+                    afresh
+                });
+                number += 1;
+            }
+            // Before the first too, or kubectl would take all of them for JSON if that one is.
+            if self.files.len() > 1 && !text.starts_with("---\n") {
+                output += "---\n";
+            }
+            output += &text;
+        }
+        (output, warnings)
+    }
+
+    fn objects<'a>(&'a self, notes: &'a Notes) -> Vec<Object<'a>> {
+        let documents =
+            self.files.iter().flat_map(|file| file.documents.iter().map(move |document| (file, document)));
+        let roots = documents
+            .enumerate()
+            .map(|(number, (file, document))| Field::root(&document.root, &file.name, number, notes));
+        roots.flat_map(|root| Object::all_in(root, None)).collect()
+    }
+}

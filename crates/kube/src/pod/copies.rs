@@ -1,0 +1,190 @@
+//! The files of a ConfigMap, Secret, downward-API or projected volume.
+
+use std::collections::BTreeMap;
+
+use tcx_pki::Digest;
+use tcx_policy::pod::{Copied, Pin, Value, Variable, check_file_name, expand};
+
+use super::{
+    Pod,
+    data::{self, Data, Kind},
+    mounts::clean,
+};
+use crate::field::Field;
+
+const DEFAULT_MODE: u32 = 0o644;
+const MAX_MODE: u32 = 0o777;
+/// What the kubelet adds to a read-only file's mode under `fsGroup`.
+const GROUP_MODE: u32 = 0o440;
+/// The ConfigMap that Kubernetes keeps in each namespace, and its one key.
+const CLUSTER_CA: (&str, &str) = ("kube-root-ca.crt", "ca.crt");
+
+struct Volume<'a> {
+    pod: &'a Pod<'a>,
+    default_mode: u32,
+    /// Whether it is like the token's own volume, to which the cluster's certificate belongs.
+    has_token: bool,
+    files: Copied,
+}
+
+/// All of the volume `name`. None if what it holds is not known, and so was refused.
+pub(super) fn review(pod: &Pod<'_>, name: &str, kind: &str, source: &Field<'_>) -> Option<Copied> {
+    let default_mode = source.get("defaultMode").number(MAX_MODE).unwrap_or(DEFAULT_MODE);
+    let mut parts = vec![(kind, source.clone())];
+    if kind == "projected" {
+        source.only("sources defaultMode");
+        let sources = source.get("sources").items();
+        for source in &sources {
+            source.only("configMap secret downwardAPI serviceAccountToken clusterTrustBundle podCertificate");
+        }
+        parts = sources.iter().flat_map(Field::entries).filter(|(_, part)| part.is_set()).collect();
+    }
+    let has_token = parts.iter().any(|(part, _)| *part == "serviceAccountToken");
+    let mut volume = Volume { pod, default_mode, has_token, files: Copied::default() };
+    let mut is_known = true;
+    for (part, field) in parts {
+        match part {
+            "configMap" => is_known &= volume.add_data(Kind::ConfigMap, &field, "name"),
+            "secret" if kind == "secret" => is_known &= volume.add_data(Kind::Secret, &field, "secretName"),
+            "secret" => is_known &= volume.add_data(Kind::Secret, &field, "name"),
+            "downwardAPI" => {
+                field.only("items defaultMode");
+                field.warn(format!("the host chooses what the downward API's files in volume {name} hold"));
+                field.get("items").items().iter().for_each(|item| volume.add(&item.get("path"), None));
+            }
+            "serviceAccountToken" => volume.add(&field.get("path"), None),
+            "clusterTrustBundle" | "podCertificate" => {
+                if !pod.allows("volume", name) {
+                    field.refuse(format!(
+                        "the host chooses a {part}; remove it, or pass `--allow volume/{name}`"
+                    ));
+                }
+                let paths = ["path", "credentialBundlePath", "keyPath", "certificateChainPath"]
+                    .map(|key| field.get(key));
+                paths.iter().filter(|path| path.is_set()).for_each(|path| volume.add(path, None));
+            }
+            _ => is_known = false,
+        }
+    }
+    is_known.then_some(volume.files)
+}
+
+impl Volume<'_> {
+    /// Returns whether it was found.
+    fn add_data(&mut self, kind: Kind, source: &Field<'_>, name_key: &str) -> bool {
+        source.only(&format!("{name_key} items defaultMode optional"));
+        let (name, items) = (source.get(name_key), source.get("items").items());
+        items.iter().for_each(|item| item.only("key path mode"));
+        let is_cluster_ca = kind == Kind::ConfigMap && name.text() == Some(CLUSTER_CA.0) && self.has_token;
+        let data = if is_cluster_ca { Some(Data::Hosts(None)) } else { data::find(self.pod, kind, &name) };
+        match data {
+            None => return false,
+            Some(Data::Hosts(_)) if !items.is_empty() => {
+                items.iter().for_each(|item| self.add(&item.get("path"), None))
+            }
+            Some(Data::Hosts(_)) if is_cluster_ca => self.put(source, CLUSTER_CA.1, None),
+            Some(Data::Hosts(_)) => self.files.any = true,
+            Some(Data::Pinned(mut contents)) => {
+                contents.values.append(&mut contents.binary);
+                for item in &items {
+                    let (key, mode) = (item.get("key"), item.get("mode").number(MAX_MODE));
+                    match key.required_text().and_then(|key| contents.values.get(key)) {
+                        Some(bytes) => self.add(&item.get("path"), Some(self.pin(bytes, mode))),
+                        None => data::missing(source, &key),
+                    }
+                }
+                for (key, bytes) in contents.values.iter().filter(|_| items.is_empty()) {
+                    self.put(source, key, Some(self.pin(bytes, None)));
+                }
+            }
+        }
+        true
+    }
+
+    fn pin(&self, bytes: &[u8], mode: Option<u32>) -> Pin {
+        let (mode, group) = (mode.unwrap_or(self.default_mode), self.pod.fs_group);
+        Pin {
+            digest: Digest::of(bytes),
+            mode: mode | group.map_or(0, |_| GROUP_MODE),
+            group: group.unwrap_or(0),
+        }
+    }
+
+    fn add(&mut self, path: &Field<'_>, pin: Option<Pin>) {
+        if let Some(name) = path.required_text() {
+            self.put(path, name, pin);
+        }
+    }
+
+    /// With no pin, it is the host's. As in the kubelet, it replaces an earlier file of its name.
+    fn put(&mut self, field: &Field<'_>, name: &str, pin: Option<Pin>) {
+        let name = relative(name);
+        if field.check(check_file_name(if name.is_empty() { "." } else { &name })).is_some() {
+            self.files.pinned.remove(&name);
+            self.files.hosts.remove(&name);
+            match pin {
+                Some(pin) => self.files.pinned.extend([(name, pin)]),
+                None => self.files.hosts.extend([name]),
+            }
+        }
+    }
+}
+
+/// What `mount` takes of the `whole` volume, with names relative to its sub-path.
+pub(super) fn part(whole: Copied, mount: &Field<'_>, variables: &[Variable]) -> Option<Copied> {
+    let (plain, template) = (mount.get("subPath"), mount.get("subPathExpr"));
+    let path = match template.text() {
+        Some(text) => expand_fixed(text, variables).or_else(|| {
+            template.refuse("the host would choose which files are mounted; use `subPath`, or only variables with fixed values");
+            None
+        })?,
+        None => plain.text().unwrap_or_default().into(),
+    };
+    let path = relative(&path);
+    if path.is_empty() {
+        return Some(whole);
+    }
+    let below = |name: &String| match name.strip_prefix(&path)? {
+        "" => Some(String::new()),
+        rest => rest.strip_prefix('/').map(str::to_owned),
+    };
+    let mut part = Copied {
+        pinned: whole.pinned.iter().filter_map(|(name, pin)| Some((below(name)?, *pin))).collect(),
+        hosts: whole.hosts.iter().filter_map(below).collect(),
+        any: false,
+    };
+    if part == Copied::default() {
+        // It can only be one of the keys that are not known, and no key has a '/'.
+        if !whole.any || path.contains('/') {
+            plain
+                .or(template)
+                .refuse(format!("the volume has nothing at {path}; name one of its files or directories"));
+            return None;
+        }
+        part.hosts.insert(String::new());
+    }
+    Some(part)
+}
+
+/// None if it refers, however indirectly, to a value that the grant does not fix.
+fn expand_fixed(template: &str, variables: &[Variable]) -> Option<String> {
+    // No variable can hold it, so it marks all that such a value has gone into.
+    const UNKNOWN: &str = "\0";
+    let with = |known: &BTreeMap<&str, String>, text: &str| {
+        expand(text, |name| Some(known.get(name).map_or(UNKNOWN, String::as_str)))
+    };
+    let mut known = BTreeMap::new();
+    for Variable { name, value } in variables {
+        let value = match value {
+            Value::Fixed(text) => text.clone(),
+            Value::Expanded(text) => with(&known, text),
+            Value::Host(_) => UNKNOWN.into(),
+        };
+        known.insert(name.as_str(), value);
+    }
+    Some(with(&known, template)).filter(|path| !path.contains(UNKNOWN))
+}
+
+fn relative(path: &str) -> String {
+    clean(path).split_off(1)
+}

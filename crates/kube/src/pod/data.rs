@@ -1,0 +1,110 @@
+//! The ConfigMaps and Secrets that a pod refers to.
+
+use std::collections::BTreeMap;
+
+use base64::{Engine, engine::general_purpose::STANDARD};
+
+use super::Pod;
+use crate::{field::Field, object::Object};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    ConfigMap,
+    Secret,
+}
+
+#[derive(Default, PartialEq, Eq)]
+pub struct Contents {
+    /// What variables can refer to.
+    pub values: BTreeMap<String, Vec<u8>>,
+    /// A ConfigMap's `binaryData`, which only volumes have.
+    pub binary: BTreeMap<String, Vec<u8>>,
+}
+
+pub enum Data {
+    Pinned(Contents),
+    /// With what it holds for now, if it is in the input.
+    Hosts(Option<Contents>),
+}
+
+impl Kind {
+    fn name(self) -> &'static str {
+        match self {
+            Self::ConfigMap => "ConfigMap",
+            Self::Secret => "Secret",
+        }
+    }
+}
+
+/// The one whose name is at `reference`. It is refused unless it is in the input or is allowed.
+pub(super) fn find(pod: &Pod<'_>, kind: Kind, reference: &Field<'_>) -> Option<Data> {
+    let (name, title) = (reference.required_text()?, kind.name());
+    let is_it =
+        |object: &&Object<'_>| object.group.is_empty() && object.kind == title && object.name() == Some(name);
+    let (here, elsewhere): (Vec<_>, Vec<_>) = pod
+        .context
+        .objects
+        .iter()
+        .filter(is_it)
+        .partition(|object| object.namespace() == pod.object.namespace());
+    let contents = here.first().map(|object| read(kind, &object.root));
+    for other in here.iter().skip(1).filter(|other| Some(read(kind, &other.root)) != contents) {
+        other.root.refuse(format!("the input has {title} {name} already, with other contents; keep one"));
+    }
+
+    let lower = title.to_lowercase();
+    if pod.allows(&lower, name) {
+        return Some(Data::Hosts(contents));
+    }
+    match here.first() {
+        Some(object) if kind == Kind::Secret => object.root.warn(format!(
+            "the cluster can read Secret {name}, though it cannot change it; keep what it must not read in a sealed image"
+        )),
+        Some(_) => {}
+        None => {
+            let cure = match elsewhere.is_empty() {
+                true => "add it to the input",
+                false => "give it and the workload the same `namespace`",
+            };
+            reference.refuse(format!(
+                "{title} {name} is not pinned, so the host would choose what it holds; {cure}, or pass `--allow {lower}/{name}`"
+            ));
+        }
+    }
+    contents.map(Data::Pinned)
+}
+
+/// Refuses a `key` that a pinned one lacks, unless its `source` is optional.
+pub(super) fn missing(source: &Field<'_>, key: &Field<'_>) {
+    if let Some(name) = key.text().filter(|_| !source.get("optional").is_true()) {
+        key.refuse(format!(
+            "there is no key {name:?} in what this refers to; add it, or set `optional: true`"
+        ));
+    }
+}
+
+fn read(kind: Kind, root: &Field<'_>) -> Contents {
+    let entries = |key, is_encoded| {
+        root.get(key).entries().into_iter().map(move |(name, field)| {
+            let text = field.text().unwrap_or_default();
+            let bytes = match is_encoded {
+                true => STANDARD.decode(text.replace(['\r', '\n'], "")).unwrap_or_else(|_| {
+                    field.refuse(format!("`{name}` is not base64; encode it"));
+                    Vec::new()
+                }),
+                false => text.into(),
+            };
+            (name.to_owned(), bytes)
+        })
+    };
+    match kind {
+        Kind::ConfigMap => Contents {
+            values: entries("data", false).collect(),
+            binary: entries("binaryData", true).collect(),
+        },
+        Kind::Secret => Contents {
+            values: entries("data", true).chain(entries("stringData", false)).collect(),
+            ..Contents::default()
+        },
+    }
+}

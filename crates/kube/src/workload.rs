@@ -1,0 +1,78 @@
+//! What a review leaves: all of a grant but its images' ids, and the changes that name it in the YAML.
+
+use std::collections::BTreeMap;
+
+use tcx_pki::{Digest, Result, refusal};
+use tcx_policy::{ContainerGrant, Grant, Terms, pod::Pod};
+
+use crate::{
+    Place,
+    field::Field,
+    yaml::{Step, Value},
+};
+
+pub(crate) const RUNTIME_CLASS: &str = "tcx";
+pub(crate) const GRANT_ANNOTATION: &str = "io.tcx.grant";
+
+/// An object that makes pods.
+pub struct Workload {
+    /// Such as `deployment/web`.
+    pub name: String,
+    pub place: Place,
+    pub(crate) pod: Pod,
+    pub(crate) containers: Vec<Container>,
+    pub(crate) annotation: Change,
+    /// Those that depend on no id.
+    pub(crate) changes: Vec<Change>,
+}
+
+pub(crate) struct Container {
+    /// Its `image` is not yet known.
+    pub grant: ContainerGrant,
+    /// As it is written.
+    pub image: String,
+    pub image_field: Change,
+}
+
+/// What an `image:` stands for.
+#[derive(Clone, Debug)]
+pub struct Pinned {
+    /// The id of the image's signed manifest.
+    pub id: Digest,
+    /// Where a node finds it, by digest.
+    pub reference: String,
+}
+
+/// A new value for a field of the input.
+#[derive(Clone)]
+pub struct Change {
+    pub(crate) document: usize,
+    pub(crate) path: Vec<Step>,
+    pub(crate) value: Value,
+}
+
+impl Change {
+    pub(crate) fn new(field: Field<'_>, value: Value) -> Self {
+        Self { document: field.document, path: field.path, value }
+    }
+
+    fn with_text(&self, text: String) -> Self {
+        Self { value: Value::Text(text), ..self.clone() }
+    }
+}
+
+impl Workload {
+    /// Its terms, with what the YAML does not say taken from `common`, and the changes that make its pods
+    /// run under them. `images` is by [`Input::images`](crate::Input::images).
+    pub fn grant(&self, common: &Terms, images: &BTreeMap<String, Pinned>) -> Result<(Terms, Vec<Change>)> {
+        let mut terms = Terms { containers: Vec::new(), pod: Some(self.pod.clone()), ..common.clone() };
+        let mut changes = self.changes.clone();
+        for Container { grant, image, image_field } in &self.containers {
+            let pinned = images.get(image).ok_or_else(|| refusal!(Internal, "{image} was not resolved"))?;
+            terms.containers.push(ContainerGrant { image: pinned.id, ..grant.clone() });
+            changes.push(image_field.with_text(pinned.reference.clone()));
+        }
+        changes.push(self.annotation.with_text(Grant::new(&terms, None)?.id().to_string()));
+        Ok((terms, changes))
+    }
+}

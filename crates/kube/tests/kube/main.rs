@@ -1,0 +1,9 @@
+//! From YAML to grants, and back.
+#![cfg(test)]
+
+mod editing;
+mod kubelet;
+mod refusals;
+mod spelling;
+mod support;
+mod terms;

@@ -1,0 +1,185 @@
+# shellcheck shell=bash
+# `tcx grant -f`, and the pods that it grants.
+
+# shop IMAGE: a Deployment of a sealed web server, with a public sidecar that reaches it on the loopback.
+shop() {
+    cat <<END
+apiVersion: v1
+kind: ConfigMap
+metadata: {name: shop}
+data: {greeting: hello}
+---
+apiVersion: v1
+kind: Service
+metadata: {name: shop}
+spec:
+  selector: {app: shop}
+  ports: [{port: 80, targetPort: 8080}]
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: shop
+spec:
+  replicas: 2
+  selector:
+    matchLabels: &labels {app: shop}
+  template:
+    metadata:
+      labels: *labels
+    spec:
+      terminationGracePeriodSeconds: 1
+      containers:
+      - name: web
+        image: $REGISTRY/$1
+        args: [sh, -c, 'echo \$(greeting) from \$IMAGE as \`id -u\` >/www/index.html; exec httpd -f -p 8080 -h /www']
+        envFrom: [{configMapRef: {name: shop}}]
+        env: [{name: POD, valueFrom: {fieldRef: {fieldPath: metadata.name}}}]
+        securityContext: {runAsNonRoot: true}
+        resources: {limits: {memory: 32Mi}}
+        volumeMounts: [{name: www, mountPath: /www}]
+        readinessProbe: {httpGet: {port: 8080}, periodSeconds: 3, timeoutSeconds: 10}
+        livenessProbe: {tcpSocket: {port: 8080}, initialDelaySeconds: 60, timeoutSeconds: 10}
+      - name: watcher
+        image: $REGISTRY/busybox # It is not sealed.
+        command: [sleep, '3600']
+        resources: {limits: {memory: 32Mi}}
+        volumeMounts: [{name: shop, mountPath: /etc/shop}]
+        readinessProbe:
+          exec: {command: [sh, -c, 'wget -qO- 127.0.0.1:8080 | grep -f /etc/shop/greeting']}
+          periodSeconds: 5
+          timeoutSeconds: 30
+      volumes:
+      - {name: www, emptyDir: {}}
+      - {name: shop, configMap: {name: shop}}
+END
+}
+
+# granted_id FILE: the grant that the output of `tcx grant -f` names.
+granted_id() { sed -nE 's/.*io\.tcx\.grant"?: "?([0-9a-f]{64}).*/\1/p' "$1"; }
+
+grant_state() { tcx grant ls --json | jq --raw-output --arg id "$1" '.[] | select(.id == $id) | .state'; }
+
+# tags REPOSITORY
+tags() { curl --silent --noproxy '*' "http://$REGISTRY/v2/$1/tags/list" | jq --raw-output '.tags[]?'; }
+
+serves() { slowly prints "$1" curl --silent --noproxy '*' --max-time 10 "$(field service/shop .spec.clusterIP)"; }
+
+shop_pods() { kubectl get pods --selector app=shop --output name | cut -d/ -f2; }
+
+has_two_pods() { (($(shop_pods | wc -l) == 2)); }
+
+test_a_deployment_serves_rolls_over_and_is_attested() {
+    local old new name
+    sealed shop-1 'USER 1000'
+    sealed shop-2 'USER 1001'
+    shop shop-1 | tcx grant -f - >old.yaml
+    old=$(granted_id old.yaml)
+    apply <old.yaml
+    rolled_out deployment/shop
+    serves 'hello from shop-1 as 1000'
+    tcx attest --grant "$old" >attested
+    for name in $(shop_pods); do
+        assert_contains "$(<attested)" "$name"
+    done
+
+    shop shop-2 | tcx grant -f - >new.yaml
+    new=$(granted_id new.yaml)
+    [[ $new != "$old" ]] || fail "another image has the same grant"
+    apply <new.yaml
+    rolled_out deployment/shop
+    slowly has_two_pods
+    serves 'hello from shop-2 as 1001'
+    assert_eq 'active active' "$(grant_state "$old") $(grant_state "$new")"
+    for name in $(shop_pods); do
+        tcx attest "default/$name" --grant "$new"
+    done
+    exits 1 tcx attest "default/$name" --grant "$old"
+}
+
+test_the_same_yaml_gives_the_same_grant_however_it_is_saved() {
+    local id
+    sealed same 'USER 1000'
+    shop same >shop.yaml
+    tcx grant -f shop.yaml --repository "$REGISTRY/copies" --expires 30d >granted.yaml
+    id=$(granted_id granted.yaml)
+    assert_contains "$(<granted.yaml)" "$REGISTRY/same@sha256:"
+    assert_contains "$(<granted.yaml)" "$REGISTRY/copies:$(tags copies)@sha256:"
+    kubectl apply --dry-run=server --validate=strict --filename granted.yaml
+
+    { printf '\xef\xbb\xbf# A comment.\n---\n---\n' && cat shop.yaml && echo ---; } | sed 's/$/\r/' >windows.yaml
+    tcx grant -f windows.yaml >windows.out
+    assert_eq "$id" "$(granted_id windows.out)"
+    tcx grant -f granted.yaml | cmp - granted.yaml
+
+    tcx grant show "${id:0:12}" >shown
+    for part in 'It expires at' "from $REGISTRY/same" '/etc/shop/greeting is pinned' 'set POD to any name' wget; do
+        assert_contains "$(<shown)" "$part"
+    done
+    tcx grant -f shop.yaml --logs nobody --max-binds 3 >quiet.yaml
+    id=$(granted_id quiet.yaml)
+    assert_contains "$(tcx grant ls | grep "^${id:0:12}" | tr -s ' ')" 'nobody 0/3 never pod: web, watcher'
+}
+
+test_refused_yaml_pushes_and_grants_nothing() {
+    local before grant=(tcx grant -f shop.yaml --repository "$REGISTRY/untouched")
+    sealed fine 'USER 1000'
+    before=$(tcx grant ls --quiet)
+    shop absent | sed 's|emptyDir: {}|hostPath: {path: /srv}|' >shop.yaml
+    exits 1 "${grant[@]}" >out 2>said
+    assert_eq '' "$(<out)"
+    assert_contains "$(<said)" "shop.yaml:28: cannot read $REGISTRY/absent"
+    assert_contains "$(grep '^shop.yaml:47: ' said)" '--allow volume/www'
+
+    shop fine >shop.yaml
+    refused 'would have expired already' "${grant[@]}" --expires 2001-01-01
+    refused 'volume/www matches nothing' "${grant[@]}" --allow volume/www
+    shop fine | sed "s/hello/$(printf '%0100000d' 0 | tr 0 a)/; s/greeting: \(.*\)}/a: \&a \1, b: *a, c: *a}/" >shop.yaml
+    refused 'shop.yaml:13: deployment/shop: the grant has' "${grant[@]}"
+    assert_eq "$before" "$(tcx grant ls --quiet)"
+    assert_eq '' "$(tags untouched)"
+}
+
+# edited NAME REASON FILTER: the cluster changes granted.json with jq, and the pod is refused.
+edited() {
+    echo "-- $1"
+    jq --arg name "$1" --arg other "$REGISTRY/other" \
+        "def map: .items[0]; def pod: .items[1]; def app: pod.spec.containers[0]; pod.metadata.name = \$name | $3" \
+        granted.json | apply
+    await_described "$1" "$2"
+    [[ $(field "pod/$1" '.status.conditions[?(@.type=="Ready")].status') != True ]] || fail "$1 became ready"
+    kubectl delete pod "$1" --grace-period 1 >/dev/null
+}
+
+full_each_edit_of_a_granted_pod_is_refused_with_its_reason() {
+    sealed app
+    sealed other
+    tcx grant -f - >granted.json <<END
+{"apiVersion": "v1", "kind": "List", "items": [
+  {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "app"}, "data": {"mode": "safe"}},
+  {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "intact"}, "spec": {
+    "initContainers": [{"name": "first", "image": "$REGISTRY/app", "args": ["true"]}],
+    "containers": [{
+      "name": "app", "image": "$REGISTRY/app", "args": ["sleep", "3600"], "env": [{"name": "A", "value": "1"}],
+      "volumeMounts": [{"name": "app", "mountPath": "/etc/app"}]
+    }],
+    "volumes": [{"name": "app", "configMap": {"name": "app"}}]
+  }}
+]}
+END
+    apply <granted.json
+    ready intact
+    kubectl delete pod intact --grace-period 1 >/dev/null
+
+    edited variable 'the variable "LD_PRELOAD" (env)' 'app.env += [{name: "LD_PRELOAD", value: "/x"}]'
+    # shellcheck disable=SC2016 # It is jq's.
+    edited image '(image)' 'app.image = $other'
+    edited user 'this user (user)' 'app.securityContext.runAsUser = 7'
+    edited capability '(capabilities)' 'app.securityContext.capabilities.add = ["SYS_ADMIN"]'
+    edited mount "the host's files at \"/host\"" 'pod.spec.volumes += [{name: "host", hostPath: {path: "/etc/tcx"}}] |
+        app.volumeMounts += [{name: "host", mountPath: "/host", readOnly: true}]'
+    edited added 'has no container "extra"' 'pod.spec.containers += [app | .name = "extra"]'
+    edited skipped 'before the init container first has succeeded' 'del(pod.spec.initContainers)'
+    edited pinned 'a change of the pinned file "mode"' 'map.data.mode = "unsafe"'
+    edited ungranted 'tcx grant -f' 'del(pod.metadata.annotations)'
+}
