@@ -2,25 +2,30 @@
 
 use std::{
     collections::BTreeMap,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex, MutexGuard, PoisonError, atomic::{AtomicBool, Ordering::Relaxed}},
 };
 
 use tcx_pki::{Digest, Result, refusal, require};
-use tcx_policy::{Allowed, Caller, ContainerRequest, Plan};
-use tcx_proto::agent::{Limits, Usage};
+use tcx_policy::{Allowed, Caller, ContainerRequest, Plan, pod::Progress};
+use tcx_proto::agent::{Fill, Limits, Usage};
+use tcx_transport::stream::Endpoint;
 use tokio::sync::OnceCell;
 
-use crate::task::{Streams, Task};
+use crate::{fill, history::History, task::{Streams, Task}};
 
 const MAX_EXECS: usize = 1024;
 
 pub(crate) struct Container {
+    /// The host's choice.
+    pub id: String,
     pub granted_as: String,
     pub image: Digest,
     pub plan: Plan,
     /// What it was created with, which the policy allowed.
     pub request: ContainerRequest,
     pub started: OnceCell<Result<()>>,
+    pub is_signalled: AtomicBool,
+    pub history: History,
     pub first: Arc<Task>,
     pub execs: Mutex<BTreeMap<String, Arc<Task>>>,
 }
@@ -30,6 +35,35 @@ impl Container {
     pub fn task(&self, name: &str) -> Result<Arc<Task>> {
         let found = if name.is_empty() { Some(self.first.clone()) } else { self.execs().get(name).cloned() };
         found.ok_or_else(|| refusal!(NotFound, "the container has no such process"))
+    }
+
+    pub fn progress(&self) -> Progress {
+        let (process, started) = (&self.first.process, self.started.get());
+        // A program may end with status 0 when it is told to stop, or when a child of it is killed.
+        let is_undisturbed = !self.is_signalled.load(Relaxed) && process.oom_kills() == 0;
+        Progress {
+            is_live: process.status().is_none(),
+            has_started: matches!(started, Some(Ok(()))),
+            has_succeeded: matches!(started, Some(Ok(()))) && process.status() == Some(0) && is_undisturbed,
+        }
+    }
+
+    /// Signals its first process.
+    pub fn kill(&self, allowed: Allowed, signal: u32, all: bool) -> Result<()> {
+        self.is_signalled.fetch_or(signal != 0 && self.first.process.status().is_none(), Relaxed);
+        self.first.kill(allowed, signal, all)
+    }
+
+    pub fn fill(&self, _: Allowed, files: Fill) -> Result<()> {
+        self.first.process.fill(&fill::planned(files, &self.plan)?)
+    }
+
+    pub async fn message(&self, _: Allowed) -> Vec<u8> {
+        self.first.process.message().await
+    }
+
+    pub fn replay(&self, _: Allowed, follow: bool) -> Endpoint {
+        Endpoint::source(self.history.replay(follow))
     }
 
     /// Starts a further process. The host learns only its exit status.

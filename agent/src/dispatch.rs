@@ -8,11 +8,11 @@ use std::{
 
 use futures_util::{Stream, StreamExt};
 use tcx_pki::{Code, Envelope, Result, Role, encoding::from_json, refusal, require};
-use tcx_policy::{Action, Allowed, Caller, ContainerRequest, Policy, decide, signals};
+use tcx_policy::{Action, Allowed, Caller, ContainerGrant, ContainerRequest, Policy, decide, signals};
 use tcx_proto::{
     Reply,
     agent::{
-        Frame, Kill, Open, ProcessId, Request, Response, Stdio, WaitOom, agent_server, frame::Kind,
+        Create, Fill, Frame, Kill, Open, ProcessId, Request, Response, Stdio, WaitOom, agent_server, frame::Kind,
         request::Call, response::Answer,
     },
     common::{Version, selector::Choice},
@@ -23,10 +23,10 @@ use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Status, Streaming};
 
-use crate::{Agent, task::Task};
+use crate::{Agent, container::Container, fill, task::Task};
 
 /// Each answer tells the host whether it has guessed a granted argument or variable. This makes
-/// more guesses cost binds, which are audited and can be capped.
+/// more guesses cost binds, which are audited and can be capped. A pod's are no secret from its cluster.
 const MAX_REFUSED_CREATES: u32 = 8;
 
 #[tonic::async_trait]
@@ -58,10 +58,11 @@ impl agent_server::Agent for Agent {
             incoming.message().await.map_err(refusal_of)
         })
         .await;
-        let endpoint = first.and_then(|first| match first.and_then(|frame| frame.kind) {
-            Some(Kind::Open(open)) => self.open(session.as_ref(), &open),
-            _ => Err(refusal!(Malformed, "a stream begins with its name")),
-        });
+        let endpoint = match first.map(|first| first.and_then(|frame| frame.kind)) {
+            Ok(Some(Kind::Open(open))) => self.open(session.as_ref(), &open).await,
+            Ok(_) => Err(refusal!(Malformed, "a stream begins with its name")),
+            Err(refusal) => Err(refusal),
+        };
         let endpoint = endpoint.map_err(status_of)?;
 
         let (outgoing, queue) = mpsc::channel(4);
@@ -105,54 +106,41 @@ impl Agent {
             Call::Configure(configure) => {
                 sandbox.configure(allow(Action::Configure)?, binding()?, configure).await?
             }
-            Call::Create(create) => {
-                let request: ContainerRequest = from_json(&create.request, "the container's request")?;
-                let image = Envelope::parse(&create.manifest)?.digest();
-                let refusals = &self.0.refused_creates;
-                require!(
-                    refusals.load(Relaxed) < MAX_REFUSED_CREATES,
-                    NotGranted,
-                    "this VM has refused too many requests; start another"
-                );
-                let action = Action::Create {
-                    container: &create.granted_as,
-                    image,
-                    request: &request,
-                    brings_key: create.key.is_some(),
-                };
-                let allowed = allow(action).inspect_err(|_| {
-                    refusals.fetch_add(1, Relaxed);
-                })?;
-                sandbox.create(allowed, guest, binding()?, create, &request).await?;
+            Call::Create(create) => self.create(session.as_ref(), create).await?,
+            Call::Fill(files) => {
+                let container = self.container(&files.container)?;
+                container.fill(self.allow_fill(session.as_ref(), &container.granted_as, &files)?, files)?;
             }
-            Call::Start(id) => sandbox.start(allow(Action::Start)?, &id).await?,
+            Call::Start(id) => sandbox.start(allow(Action::Start)?, &*self.container(&id.container)?).await?,
             Call::Wait(id) => {
                 let allowed = allow(Action::Wait)?;
-                return Ok(Some(Answer::Exit(self.task(session.as_ref(), &id)?.wait(allowed).await)));
+                let (container, task) = self.task(session.as_ref(), &id)?;
+                let mut exit = task.wait(allowed).await;
+                if let (Ok(allowed), "") = (allow(Action::ReadMessage { container: &container.granted_as }), &*id.process) {
+                    exit.message = container.message(allowed).await;
+                }
+                return Ok(Some(Answer::Exit(exit)));
             }
             Call::Kill(Kill { id, signal, all }) => {
                 let id = required(id, "process")?;
-                let container = sandbox.container(&id.container)?;
-                let action = match id.process.is_empty() {
-                    true => Action::Kill {
-                        container: &container.granted_as,
-                        signal,
-                        stop_signal: container.plan.stop_signal,
-                        all,
-                    },
-                    false => Action::DriveExec { is_kill: signal == signals::KILL },
-                };
-                self.task(session.as_ref(), &id)?.kill(allow(action)?, signal, all)?;
+                let (container, task) = self.task(session.as_ref(), &id)?;
+                if id.process.is_empty() {
+                    let stop_signal = container.plan.stop_signal;
+                    let action = Action::Kill { container: &container.granted_as, signal, stop_signal, all };
+                    container.kill(allow(action)?, signal, all)?;
+                } else {
+                    task.kill(allow(Action::DriveExec { is_kill: signal == signals::KILL })?, signal, all)?;
+                }
             }
             Call::Resize(resize) => {
                 let id = required(resize.id, "process")?;
-                let container = sandbox.container(&id.container)?;
+                let (container, task) = self.task(session.as_ref(), &id)?;
                 let allowed = allow(for_process(&id, Action::Resize { container: &container.granted_as }))?;
-                self.task(session.as_ref(), &id)?.resize(allowed, resize.rows, resize.columns)?;
+                task.resize(allowed, resize.rows, resize.columns)?;
             }
             Call::Exec(exec) => {
                 let request: ContainerRequest = from_json(&exec.request, "the process's request")?;
-                let container = sandbox.container(&required(exec.id.as_ref(), "process")?.container)?;
+                let container = self.container(&required(exec.id.as_ref(), "process")?.container)?;
                 let allowed = allow(match exec.is_tool {
                     true => Action::RunTool,
                     false => Action::Exec {
@@ -165,26 +153,26 @@ impl Agent {
             }
             Call::Pause(pause) => {
                 let allowed = allow(Action::Pause)?;
-                sandbox.container(&pause.container)?.pause(allowed, pause.paused).await?;
+                self.container(&pause.container)?.pause(allowed, pause.paused).await?;
             }
             Call::Limit(limits) => {
                 let allowed = allow(Action::Limit)?;
-                sandbox.container(&limits.container)?.limit(allowed, &limits)?;
+                self.container(&limits.container)?.limit(allowed, &limits)?;
             }
             Call::Measure(id) => {
                 let allowed = allow(Action::Measure)?;
-                return Ok(Some(Answer::Usage(sandbox.container(&id.container)?.usage(allowed)?)));
+                return Ok(Some(Answer::Usage(self.container(&id.container)?.usage(allowed)?)));
             }
             Call::WaitOom(WaitOom { container, seen }) => {
                 let allowed = allow(Action::Measure)?;
                 return Ok(Some(Answer::Usage(
-                    sandbox.container(&container)?.wait_for_oom(allowed, seen).await?,
+                    self.container(&container)?.wait_for_oom(allowed, seen).await?,
                 )));
             }
             Call::Delete(id) => {
                 let allowed = allow(Action::Delete)?;
                 match self.task(session.as_ref(), &id) {
-                    Ok(_) => sandbox.delete(allowed, &id).await?,
+                    Ok((container, _)) => sandbox.delete(allowed, &container, &id.process).await?,
                     Err(refusal) if refusal.code == Code::NotFound => {}
                     Err(refusal) => return Err(refusal),
                 }
@@ -193,20 +181,61 @@ impl Agent {
         Ok(None)
     }
 
-    fn open(&self, session: Option<&Session>, open: &Open) -> Result<Endpoint> {
+    async fn create(&self, session: Option<&Session>, create: Create) -> Result<()> {
+        let request: ContainerRequest = from_json(&create.request, "the container's request")?;
+        let image = Envelope::parse(&create.manifest)?.digest();
+        let crate::Inner { guest, bind, sandbox, refused_creates } = &*self.0;
+        let is_pod = bind.get().is_some_and(|binding| binding.bound.policy.terms().pod.is_some());
+        require!(
+            is_pod || refused_creates.load(Relaxed) < MAX_REFUSED_CREATES,
+            NotGranted,
+            "this VM has refused too many requests; start another"
+        );
+        let (container, brings_key) = (&create.granted_as, create.key.is_some());
+        let action = match create.terms.is_empty() {
+            true => Action::Create { container, image, request: &request, brings_key },
+            false => Action::Bring,
+        };
+        let allowed = self.allow(session, action).inspect_err(|_| {
+            refused_creates.fetch_add(1, Relaxed);
+        })?;
+        for files in &create.fills {
+            let _allowed = self.allow_fill(session, container, files)?;
+        }
+        let binding = required(bind.get(), "binding")?;
+        let granted = match create.terms.is_empty() {
+            true => binding.bound.policy.container(container)?.clone(),
+            false => ContainerGrant { image, ..from_json(&create.terms, "the container's terms")? },
+        };
+        granted.validate()?;
+        sandbox.create(allowed, guest, binding, &granted, create, &request).await
+    }
+
+    fn allow_fill(&self, session: Option<&Session>, container: &str, files: &Fill) -> Result<Allowed> {
+        self.allow(session, Action::Fill { container, path: &files.path, files: &fill::digests(files)? })
+    }
+
+    async fn open(&self, session: Option<&Session>, open: &Open) -> Result<Endpoint> {
+        if open.forward != 0 {
+            let port = open.forward.try_into().map_err(|_| refusal!(Malformed, "a port is at most 65535"))?;
+            return self.0.sandbox.forward(self.allow(session, Action::Forward { port })?, port).await;
+        }
         if open.resolver {
             return self.0.sandbox.resolver(self.allow(session, Action::Configure)?);
         }
         if let Some(share) = &open.share {
             let allowed =
                 self.allow(session, Action::Share { container: &share.granted_as, path: &share.path })?;
-            let granted =
-                required(self.0.bind.get(), "binding")?.bound.policy.container(&share.granted_as)?;
-            return self.0.sandbox.shares.stream(allowed, &granted.name, &share.path);
+            let policy = &required(self.0.bind.get(), "binding")?.bound.policy;
+            let name = policy.container(&share.granted_as).map_or(&*share.granted_as, |granted| granted.name.as_str());
+            return self.0.sandbox.shares.stream(allowed, &(name.into(), share.container.clone()), &share.path);
         }
         let id = required(open.id.as_ref(), "process")?;
-        let container = self.0.sandbox.container(&id.container)?;
-        let task = self.task(session, id)?;
+        if let Some(history) = &open.history {
+            let allowed = self.allow(session, Action::ReadHistory)?;
+            return Ok(self.container(&id.container)?.replay(allowed, history.follow));
+        }
+        let (container, task) = self.task(session, id)?;
         match open.stdio() {
             Stdio::Stdin => {
                 task.stdin(self.allow(
@@ -223,12 +252,17 @@ impl Agent {
     }
 
     /// The only way from a call to a process.
-    fn task(&self, session: Option<&Session>, id: &ProcessId) -> Result<Arc<Task>> {
-        let task = self.0.sandbox.container(&id.container)?.task(&id.process)?;
+    fn task(&self, session: Option<&Session>, id: &ProcessId) -> Result<(Arc<Container>, Arc<Task>)> {
+        let container = self.container(&id.container)?;
+        let task = container.task(&id.process)?;
         if task.is_owners {
             let _allowed = self.allow(session, Action::TouchOwners)?;
         }
-        Ok(task)
+        Ok((container, task))
+    }
+
+    fn container(&self, wanted: &str) -> Result<Arc<Container>> {
+        self.0.sandbox.container(wanted, self.0.bind.get().map(|binding| &binding.bound.policy))
     }
 
     fn allow(&self, session: Option<&Session>, action: Action<'_>) -> Result<Allowed> {

@@ -11,7 +11,10 @@
 mod bind;
 mod configure;
 mod container;
+mod containers;
 mod dispatch;
+mod fill;
+mod history;
 mod linux;
 mod machine;
 mod output;
@@ -30,8 +33,8 @@ use tcx_transport::{Io, Session, serve};
 pub use machine::{Image, Machine, Pipes, Process};
 pub use tools::run_tool;
 
-/// A manifest, a request and a little more.
-const MAX_REQUEST: usize = 4 << 20;
+/// A manifest, a request, and several ConfigMaps of 1 MiB each.
+const MAX_REQUEST: usize = 12 << 20;
 
 pub async fn main(guest: Guest) -> Stop {
     let agent = Agent::new(guest, Box::new(or_stop(linux::Linux::start(), Stop::Setup)));

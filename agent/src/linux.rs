@@ -1,16 +1,19 @@
 //! The real machine: the guest's kernel, and crun.
 
 mod cgroup;
+mod copy;
 mod crun;
 mod disks;
 mod dm;
 mod filter;
 mod layers;
 mod network;
+mod pod;
 mod process;
 mod reaper;
 mod resolver;
 mod rootfs;
+mod scratch;
 mod share;
 mod stdio;
 mod writable;
@@ -18,6 +21,7 @@ mod writable;
 use std::{
     fmt::Display,
     fs,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr},
     os::unix::fs::FileExt,
     sync::{
         Arc, OnceLock,
@@ -34,7 +38,8 @@ use rustix::{
 use tcx_pki::{Digest, Result, Secret, refusal};
 use tcx_policy::{Plan, SANDBOX_FILES};
 use tcx_proto::{agent::Configure, required};
-use tokio::{io::DuplexStream, sync::Mutex};
+use tcx_transport::{CALL_TIMEOUT, Io, deadline};
+use tokio::{io::DuplexStream, net::TcpStream, sync::Mutex};
 
 use crate::{Image, Machine, Pipes, Process};
 
@@ -49,6 +54,7 @@ pub(crate) struct Linux {
     layers: Mutex<layers::Layers>,
     writable: OnceLock<Arc<writable::Writable>>,
     network: Mutex<Option<network::Network>>,
+    pod: pod::Pod,
     /// What the host last gave for each of the sandbox's files.
     files: Mutex<[Vec<u8>; 3]>,
     /// Containers are known to the kernel and to crun by number: the host chooses no path.
@@ -73,6 +79,7 @@ impl Linux {
             layers: Default::default(),
             writable: OnceLock::new(),
             network: Mutex::default(),
+            pod: pod::Pod::default(),
             files: Mutex::default(),
             created: AtomicU64::new(0),
             time_is_set: Default::default(),
@@ -136,6 +143,17 @@ impl Machine for Linux {
         resolver::start().await.doing("listen for DNS queries")
     }
 
+    async fn connect(&self, port: u16) -> Result<Box<dyn Io>> {
+        let addresses = [IpAddr::from(Ipv4Addr::LOCALHOST), Ipv6Addr::LOCALHOST.into()].map(|address| (address, port).into());
+        let connect = async {
+            let stream = TcpStream::connect::<&[_]>(&addresses).await;
+            stream.map_err(|e| refusal!(NotFound, "nothing in the VM listens on port {port} of its loopback: {e}"))
+        };
+        let stream = deadline(CALL_TIMEOUT, "the container to take a connection", connect).await?;
+        stream.set_nodelay(true).doing("set up a connection")?;
+        Ok(Box::new(stream))
+    }
+
     async fn create(
         &self,
         image: Image<'_>,
@@ -144,11 +162,16 @@ impl Machine for Linux {
     ) -> Result<(Box<dyn Process>, Pipes)> {
         let lower = self.layers.lock().await.open(&image).await?;
         let number = self.created.fetch_add(1, Ordering::Relaxed);
-        let name = plan.name().clone();
-        let shares: Vec<_> = image.shares.into_iter().zip(plan.shares.values().copied()).collect();
-        let rootfs = blocking(move || rootfs::Rootfs::mount(number, &name, &lower, &shares)).await?;
+        let name = format!("container{number}");
+        let cgroup = match plan.is_in_pod() {
+            true => self.pod.cgroup(self.writable()?.bytes)?.child(&name),
+            false => cgroup::Cgroup::new(&name),
+        };
+        let pids = if plan.shares_pids() { Some(self.pod.pids(&self.crun).await?) } else { None };
+        let (own, shares, fills) = (plan.clone(), image.shares, image.fills);
+        let rootfs = blocking(move || rootfs::Rootfs::mount(number, &own, &lower, shares, &fills)).await?;
         let (process, pipes) =
-            process::Running::create(self.crun.clone(), number, rootfs, plan, confide).await?;
+            process::Running::create(self.crun.clone(), (name, cgroup), rootfs, plan, pids, confide).await?;
         Ok((Box::new(process), pipes))
     }
 }

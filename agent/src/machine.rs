@@ -6,7 +6,8 @@ use async_trait::async_trait;
 use tcx_layer::Layer;
 use tcx_pki::{Digest, Result, Secret};
 use tcx_policy::Plan;
-use tcx_proto::agent::{Configure, Limits, Usage};
+use tcx_proto::agent::{Configure, Fill, Limits, Usage};
+use tcx_transport::Io;
 use tokio::io::{AsyncRead, AsyncWrite, DuplexStream};
 
 /// The sandbox makes one call to its machine or to a process's `start`, `exec` or `delete` at a time.
@@ -30,6 +31,9 @@ pub trait Machine: Send + Sync {
     /// Starts taking DNS queries, which come out of the stream that it gives.
     async fn resolver(&self) -> Result<DuplexStream>;
 
+    /// A connection to this port of the sandbox's loopback.
+    async fn connect(&self, port: u16) -> Result<Box<dyn Io>>;
+
     /// Makes a container that is ready to start. Unless `confide`, an error does not quote the plan.
     async fn create(&self, image: Image<'_>, plan: &Plan, confide: bool)
     -> Result<(Box<dyn Process>, Pipes)>;
@@ -42,6 +46,8 @@ pub struct Image<'a> {
     pub luns: &'a [u32],
     /// A connection to the server of each of the plan's shares.
     pub shares: Vec<OwnedFd>,
+    /// The first files of each of the plan's copies.
+    pub fills: Vec<Fill>,
 }
 
 #[async_trait]
@@ -51,6 +57,9 @@ pub trait Process: Send + Sync {
     /// The exit code, or 128 and the signal.
     async fn wait(&self) -> u32;
 
+    /// The same, if it has ended.
+    fn status(&self) -> Option<u32>;
+
     /// Does nothing once the process has ended.
     fn kill(&self, signal: u32, all: bool) -> Result<()>;
 
@@ -59,7 +68,9 @@ pub trait Process: Send + Sync {
     /// Starts another process in this one's container. A tool's program is the agent's own.
     async fn exec(&self, plan: &Plan, is_tool: bool) -> Result<(Box<dyn Process>, Pipes)>;
 
-    /// These four are about its whole container.
+    /// These six are about its whole container.
+    fn fill(&self, fill: &Fill) -> Result<()>;
+    async fn message(&self) -> Vec<u8>;
     fn limit(&self, limits: &Limits) -> Result<()>;
     fn usage(&self) -> Result<Usage>;
     fn oom_kills(&self) -> u64;

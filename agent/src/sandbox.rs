@@ -1,17 +1,14 @@
 //! The VM's containers, and the order of the calls that change them.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError},
-};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use tcx_guest::Guest;
 use tcx_layer::Manifest;
-use tcx_pki::{Digest, Envelope, Name, Result, Secret, records::Writer, refusal, require, statements::Mode};
-use tcx_policy::{Allowed, Caller, ContainerRequest, Logs, Plan, signals};
+use tcx_pki::{Digest, Envelope, Result, Secret, records::Writer, refusal, require, statements::Mode};
+use tcx_policy::{Allowed, Caller, ContainerGrant, ContainerRequest, Logs, Plan, Policy, signals};
 use tcx_proto::{
     Message,
-    agent::{AttachWritable, Configure, Create, Exec, ProcessId},
+    agent::{AttachWritable, Configure, Create, Exec},
 };
 use tcx_transport::stream::Endpoint;
 
@@ -20,7 +17,10 @@ use crate::{
     bind::Binding,
     configure,
     container::Container,
-    shares::Shares,
+    containers::Containers,
+    fill,
+    history::History,
+    shares::{Shares, User},
     task::{Streams, Task},
 };
 
@@ -28,7 +28,7 @@ pub(crate) struct Sandbox {
     pub machine: Box<dyn Machine>,
     pub shares: Shares,
     resolver: OnceLock<Endpoint>,
-    containers: Mutex<BTreeMap<String, Arc<Container>>>,
+    containers: Mutex<Containers>,
     /// Held by every call that changes mounts.
     setup: tokio::sync::Mutex<Setup>,
 }
@@ -40,8 +40,6 @@ struct Setup {
     closed: Option<Result<()>>,
     /// The last, which may be followed by another.
     configured: Option<(Configure, Result<()>)>,
-    /// By their names in the grant. A second run would escape its expiry, revocation and cap.
-    created: BTreeSet<Name>,
 }
 
 impl Sandbox {
@@ -84,7 +82,7 @@ impl Sandbox {
             return answer.clone();
         }
         setup.require_writable()?;
-        let containers: Vec<_> = self.containers().values().cloned().collect();
+        let containers = self.containers().all().to_vec();
         for container in containers {
             container.first.process.kill(signals::KILL, true)?;
             container.first.process.wait().await;
@@ -126,33 +124,33 @@ impl Sandbox {
         self.resolver.get().cloned().ok_or_else(|| refusal!(OutOfOrder, "the sandbox has no resolver yet"))
     }
 
+    /// One connection, which the caller must keep in being.
+    pub async fn forward(&self, _: Allowed, port: u16) -> Result<Endpoint> {
+        let (reader, writer) = tokio::io::split(self.machine.connect(port).await?);
+        Ok(Endpoint::new(reader, writer))
+    }
+
     pub async fn create(
         &self,
         _: Allowed,
         guest: &Guest,
         binding: &Binding,
+        granted: &ContainerGrant,
         mut create: Create,
         request: &ContainerRequest,
     ) -> Result<()> {
         let brought = create.key.take().map(Secret::try_from).transpose()?;
         check_id(&create.container)?;
         let policy = &binding.bound.policy;
-        let granted = policy.container(&create.granted_as)?;
 
-        let mut setup = self.setup.lock().await;
+        let setup = self.setup.lock().await;
         setup.require_writable()?;
         let made_by = Digest::of(&create.encode_to_vec());
-        if let Some(earlier) = self.containers().get(&create.container) {
+        if let Ok(earlier) = self.container(&create.container, None) {
             require!(earlier.first.made_by == made_by, OutOfOrder, "another container has this id");
             return Ok(());
         }
-        require!(
-            !setup.created.contains(&granted.name),
-            NotGranted,
-            "grant {} lets container {} run once in each VM; start another VM",
-            policy.id().short(),
-            granted.name
-        );
+        policy.require_turn(granted, &self.containers().progress())?;
 
         // The policy has compared this manifest's digest with the grant.
         let manifest: Manifest = Envelope::parse(&create.manifest)?.unverified()?;
@@ -171,41 +169,48 @@ impl Sandbox {
 
         let plan = Plan::new(&contents.config, granted, request)?;
         let sealing = match &policy.terms().logs {
+            Logs::Owner(key) if plan.is_in_pod() => {
+                Some(Writer::for_container(&guest.certified()?.0, &binding.receipt, key, &granted.name)?)
+            }
             Logs::Owner(key) => Some(Writer::new(&guest.certified()?.0, &binding.receipt, key)?),
-            Logs::Host => None,
+            Logs::Host | Logs::Nobody => None,
         };
-        let shares = plan
-            .shares
-            .keys()
-            .map(|path| self.shares.kernels_end(&granted.name, path))
-            .collect::<Result<_>>()?;
+        require!(
+            create.fills.iter().map(|files| &files.path).eq(plan.copies.keys()),
+            Malformed,
+            "each volume that is copied in needs its files once, in the order of their paths"
+        );
+        let fills = create.fills.into_iter().map(|files| fill::planned(files, &plan)).collect::<Result<_>>()?;
+        let user = shares_user(&create.container, &plan);
+        let shares = plan.shares.keys().map(|path| self.shares.kernels_end(&user, path)).collect::<Result<_>>()?;
         let image =
-            Image { layers: &manifest.layers, keys: &contents.layer_keys, luns: &create.layer_luns, shares };
-        let (process, pipes) = self.machine.create(image, &plan, brought.is_some()).await?;
-        setup.created.insert(granted.name.clone());
-        let container = Container {
+            Image { layers: &manifest.layers, keys: &contents.layer_keys, luns: &create.layer_luns, shares, fills };
+        let created = self.machine.create(image, &plan, brought.is_some()).await;
+        let (process, pipes) = created.inspect_err(|_| self.shares.forget(&user))?;
+        let (history, pipes) = History::of(pipes);
+        let streams = match policy.terms().logs {
+            Logs::Nobody => Streams::withheld(pipes),
+            Logs::Host | Logs::Owner(_) => Streams::new(pipes, sealing),
+        };
+        self.containers().add(Container {
+            id: create.container,
             granted_as: granted.name.to_string(),
             image: granted.image,
             plan,
             request: request.clone(),
             started: tokio::sync::OnceCell::new(),
-            first: Arc::new(Task {
-                made_by,
-                is_owners: false,
-                process: process.into(),
-                streams: Streams::new(pipes, sealing),
-            }),
+            is_signalled: false.into(),
+            history,
+            first: Arc::new(Task { made_by, is_owners: false, process: process.into(), streams }),
             execs: Mutex::default(),
-        };
-        self.containers().insert(create.container, Arc::new(container));
+        });
         Ok(())
     }
 
-    pub async fn start(&self, _: Allowed, id: &ProcessId) -> Result<()> {
+    pub async fn start(&self, _: Allowed, container: &Container) -> Result<()> {
         let setup = self.setup.lock().await;
         setup.require_writable()?;
         done(&setup.configured, "its network")?;
-        let container = self.container(&id.container)?;
         container.started.get_or_init(|| container.first.process.start()).await.clone()
     }
 
@@ -225,36 +230,37 @@ impl Sandbox {
         container.exec(allowed, caller, name, (request, is_tool), made_by).await
     }
 
-    pub async fn delete(&self, allowed: Allowed, id: &ProcessId) -> Result<()> {
+    pub async fn delete(&self, allowed: Allowed, container: &Arc<Container>, process: &str) -> Result<()> {
         let _setup = self.setup.lock().await;
-        let Ok(container) = self.container(&id.container) else { return Ok(()) };
-        if !id.process.is_empty() {
-            return container.delete_exec(allowed, &id.process).await;
+        if !process.is_empty() {
+            return container.delete_exec(allowed, process).await;
         }
+        if !self.containers().all().iter().any(|present| Arc::ptr_eq(present, container)) {
+            return Ok(());
+        }
+        let last = container.progress();
         container.first.process.delete().await?;
-        self.containers().retain(|_, other| !Arc::ptr_eq(other, &container));
+        self.shares.forget(&shares_user(&container.id, &container.plan));
+        self.containers().remove(container, last);
         Ok(())
     }
 
-    /// With an empty id, the only one.
-    pub fn container(&self, id: &str) -> Result<Arc<Container>> {
-        let containers = self.containers();
-        let found = if id.is_empty() && containers.len() == 1 {
-            containers.values().next()
-        } else {
-            containers.get(id)
-        };
-        found.cloned().ok_or_else(|| refusal!(NotFound, "the VM has no such container"))
+    pub fn container(&self, wanted: &str, policy: Option<&Policy>) -> Result<Arc<Container>> {
+        self.containers().find(wanted, policy)
     }
 
     /// The images of its containers.
     pub fn images(&self) -> Vec<Digest> {
-        self.containers().values().map(|container| container.image).collect()
+        self.containers().all().iter().map(|container| container.image).collect()
     }
 
-    fn containers(&self) -> MutexGuard<'_, BTreeMap<String, Arc<Container>>> {
+    fn containers(&self) -> MutexGuard<'_, Containers> {
         self.containers.lock().unwrap_or_else(PoisonError::into_inner)
     }
+}
+
+fn shares_user(id: &str, plan: &Plan) -> User {
+    (plan.name().to_string(), if plan.is_in_pod() { id.into() } else { String::new() })
 }
 
 impl Setup {

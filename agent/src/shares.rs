@@ -7,13 +7,16 @@ use std::{
     sync::{Mutex, PoisonError},
 };
 
-use tcx_pki::{Name, Result, refusal};
+use tcx_pki::{Result, refusal};
 use tcx_policy::Allowed;
 use tcx_transport::stream::Endpoint;
 
-/// By container and path, both of which the grant names. The mount or the stream may come first.
+/// By user and path. The mount or the stream may come first.
 #[derive(Default)]
-pub(crate) struct Shares(Mutex<BTreeMap<(Name, String), Connection>>);
+pub(crate) struct Shares(Mutex<BTreeMap<(User, String), Connection>>);
+
+/// A container's name in the grant, and in a pod, the id of one run of it.
+pub(crate) type User = (String, String);
 
 struct Connection {
     stream: Endpoint,
@@ -21,17 +24,21 @@ struct Connection {
 }
 
 impl Shares {
-    pub fn stream(&self, _: Allowed, container: &Name, path: &str) -> Result<Endpoint> {
+    pub fn stream(&self, _: Allowed, container: &User, path: &str) -> Result<Endpoint> {
         self.with(container, path, |connection| connection.stream.clone())
     }
 
-    pub fn kernels_end(&self, container: &Name, path: &str) -> Result<OwnedFd> {
+    pub fn kernels_end(&self, container: &User, path: &str) -> Result<OwnedFd> {
         self.with(container, path, |connection| connection.kernels_end.take())?.ok_or_else(|| {
             refusal!(OutOfOrder, "the host's files were mounted once already; start another VM")
         })
     }
 
-    fn with<T>(&self, container: &Name, path: &str, work: impl FnOnce(&mut Connection) -> T) -> Result<T> {
+    pub fn forget(&self, container: &User) {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).retain(|(user, _), _| user != container);
+    }
+
+    fn with<T>(&self, container: &User, path: &str, work: impl FnOnce(&mut Connection) -> T) -> Result<T> {
         let mut all = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         Ok(work(match all.entry((container.clone(), path.into())) {
             Entry::Occupied(entry) => entry.into_mut(),

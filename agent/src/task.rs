@@ -50,7 +50,7 @@ impl Streams {
         for mut pipe in [pipes.stdout, pipes.stderr] {
             tokio::spawn(async move { tokio::io::copy(&mut pipe, &mut sink()).await });
         }
-        Self { stdin: None, stdout: Endpoint::source(empty()), stderr: Endpoint::source(empty()) }
+        Self { stdin: pipes.stdin.map(Endpoint::sink), stdout: Endpoint::source(empty()), stderr: Endpoint::source(empty()) }
     }
 }
 
@@ -62,6 +62,7 @@ impl Task {
             oom_kills: self.process.oom_kills(),
             stdout_length: self.streams.stdout.length().await,
             stderr_length: self.streams.stderr.length().await,
+            message: Vec::new(),
         }
     }
 

@@ -12,10 +12,13 @@ use std::{
 
 /// Runs the tool that the arguments name, and exits. It returns if there is none.
 pub fn run_tool() {
+    let arguments: Vec<_> = env::args().skip(1).collect();
     if process::id() == 1 {
+        if arguments == ["pause"] {
+            pause();
+        }
         return;
     }
-    let arguments: Vec<_> = env::args().skip(1).collect();
     let outcome = match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["top"] => top(BufWriter::new(io::stdout().lock())),
         ["pack", source] => tcx_copy::pack(source.as_ref(), BufWriter::with_capacity(1 << 16, Raw)),
@@ -30,6 +33,15 @@ pub fn run_tool() {
         eprintln!("{error}");
     }
     process::exit(outcome.is_err().into());
+}
+
+/// The first process of a pod's PID namespace.
+fn pause() -> ! {
+    // SAFETY: this installs no handler. It has the kernel collect the orphans.
+    unsafe { libc::signal(libc::SIGCHLD, libc::SIG_IGN) };
+    loop {
+        std::thread::park();
+    }
 }
 
 /// Standard output, without its buffering by lines.

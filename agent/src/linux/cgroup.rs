@@ -9,6 +9,7 @@ use tokio::io::{Interest, unix::AsyncFd};
 
 use super::Doing;
 
+const ROOT: &str = "/sys/fs/cgroup";
 const FREEZE_POLL: Duration = Duration::from_millis(5);
 /// A container at its limit causes events all the time.
 const EVENT_PAUSE: Duration = Duration::from_millis(200);
@@ -17,18 +18,37 @@ const KEPT_BACK: u64 = 24 << 20;
 
 #[derive(Clone)]
 pub struct Cgroup {
-    directory: String,
+    /// From the root of the hierarchy.
+    pub path: String,
     /// What the VM could spare when the container was made.
     most_memory: u64,
 }
 
 impl Cgroup {
     pub fn new(name: &str) -> Self {
+        Self::sparing(name, 0)
+    }
+
+    /// Makes one for several containers, which leaves `reserved` more bytes to the guest.
+    pub fn parent(name: &str, reserved: u64) -> Result<Self> {
+        let parent = Self::sparing(name, reserved);
+        fs::write(format!("{ROOT}/cgroup.subtree_control"), "+memory")
+            .and_then(|()| fs::create_dir_all(format!("{ROOT}{}", parent.path)))
+            .doing("make a cgroup")?;
+        parent.write("memory.max", parent.most_memory).map(|()| parent)
+    }
+
+    pub fn child(&self, name: &str) -> Self {
+        Self { path: format!("{}/{name}", self.path), ..*self }
+    }
+
+    fn sparing(name: &str, reserved: u64) -> Self {
         let available = memory_figure("MemAvailable:");
-        Self {
-            directory: format!("/sys/fs/cgroup/{name}"),
-            most_memory: available.saturating_sub(KEPT_BACK).max(available / 2),
-        }
+        Self { path: format!("/{name}"), most_memory: available.saturating_sub(KEPT_BACK + reserved).max(available / 2) }
+    }
+
+    pub fn kill(&self) -> Result<()> {
+        self.write("cgroup.kill", 1)
     }
 
     /// There is always a limit on memory, so that it is never the agent that runs out.
@@ -43,6 +63,7 @@ impl Cgroup {
         self.write("memory.max", memory)?;
         self.write("memory.low", limits.reserved_memory_bytes.min(memory))?;
         self.write("cpu.max", format!("{} {period}", or_max(limits.cpu_quota)))?;
+        self.write("cpu.weight", if limits.cpu_weight == 0 { 100 } else { limits.cpu_weight })?;
         self.write("pids.max", or_max(limits.processes))
     }
 
@@ -73,7 +94,7 @@ impl Cgroup {
 
     pub async fn oom_kills_above(&self, seen: u64) -> Result<u64> {
         let file =
-            fs::File::open(format!("{}/memory.events", self.directory)).doing("watch the container")?;
+            fs::File::open(format!("{ROOT}{}/memory.events", self.path)).doing("watch the container")?;
         // SAFETY: the `AsyncFd` owns the descriptor, and nothing here replaces or closes it.
         let events = unsafe { AsyncFd::register_with_interest(file, Interest::PRIORITY) }
             .doing("watch the container")?;
@@ -103,12 +124,12 @@ impl Cgroup {
     }
 
     fn read(&self, name: &str) -> Result<String> {
-        fs::read_to_string(format!("{}/{name}", self.directory))
+        fs::read_to_string(format!("{ROOT}{}/{name}", self.path))
             .doing(&format!("read the container's {name}"))
     }
 
     fn write(&self, name: &str, value: impl ToString) -> Result<()> {
-        fs::write(format!("{}/{name}", self.directory), value.to_string())
+        fs::write(format!("{ROOT}{}/{name}", self.path), value.to_string())
             .doing(&format!("set the container's {name}"))
     }
 }

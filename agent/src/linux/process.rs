@@ -14,7 +14,7 @@ use rustix::{
 };
 use tcx_pki::{Result, refusal, require};
 use tcx_policy::{Layout, Plan};
-use tcx_proto::agent::{Limits, Usage};
+use tcx_proto::agent::{Fill, Limits, Usage};
 use zeroize::Zeroizing;
 
 use super::{
@@ -50,30 +50,38 @@ struct Bundle {
 impl Running {
     pub async fn create(
         crun: Crun,
-        number: u64,
+        (name, cgroup): (String, Cgroup),
         rootfs: Rootfs,
         plan: &Plan,
+        pids: Option<&str>,
         confide: bool,
     ) -> Result<(Self, Pipes)> {
-        let name = format!("container{number}");
         let bundle = Bundle {
             crun,
-            cgroup: Cgroup::new(&name),
+            cgroup,
             name,
             sysctls: plan.sysctls().clone(),
             rootfs: Arc::new(rootfs),
             confide,
         };
-        let created = Self::create_in(bundle.clone(), plan).await;
+        let created = Self::create_in(bundle.clone(), plan, pids).await;
         if created.is_err() {
             let _ = bundle.remove().await;
         }
         created
     }
 
-    async fn create_in(bundle: Bundle, plan: &Plan) -> Result<(Self, Pipes)> {
-        bundle.write_spec(plan).await?;
+    async fn create_in(bundle: Bundle, plan: &Plan, pids: Option<&str>) -> Result<(Self, Pipes)> {
+        bundle.write_spec(plan, pids).await?;
         let created = Self::spawn(bundle.clone(), &["create", "--no-new-keyring"], plan, true).await?;
+        if pids.is_some() {
+            // With no namespace of their own, its other processes would outlive the first.
+            let (status, cgroup) = (created.0.status.clone(), bundle.cgroup.clone());
+            tokio::spawn(async move {
+                ended(status).await;
+                cgroup.kill()
+            });
+        }
         bundle.cgroup.limit(&Limits::default()).map(|()| created)
     }
 
@@ -133,9 +141,13 @@ impl Process for Running {
         ended(self.status.clone()).await
     }
 
+    fn status(&self) -> Option<u32> {
+        *self.status.borrow()
+    }
+
     fn kill(&self, signal: u32, all: bool) -> Result<()> {
         require!(signal <= 64, Malformed, "there is no signal {signal}");
-        if self.status.borrow().is_some() {
+        if self.status().is_some() {
             return Ok(());
         }
         let mut pids = vec![self.pid.as_raw_pid()];
@@ -176,6 +188,15 @@ impl Process for Running {
         self.bundle.cgroup.freeze(frozen).await
     }
 
+    fn fill(&self, fill: &Fill) -> Result<()> {
+        self.bundle.rootfs.fill(fill)
+    }
+
+    async fn message(&self) -> Vec<u8> {
+        let rootfs = self.bundle.rootfs.clone();
+        blocking(move || rootfs.message().doing("read the termination message")).await.unwrap_or_default()
+    }
+
     fn limit(&self, limits: &Limits) -> Result<()> {
         self.bundle.cgroup.limit(limits)
     }
@@ -200,7 +221,7 @@ impl Process for Running {
 }
 
 impl Bundle {
-    async fn write_spec(&self, plan: &Plan) -> Result<()> {
+    async fn write_spec(&self, plan: &Plan, pids: Option<&str>) -> Result<()> {
         let (rootfs, user, working_dir, volumes) =
             (self.rootfs.clone(), plan.user.clone(), plan.working_dir.clone(), plan.volumes.clone());
         let (user, volumes) = blocking(move || {
@@ -214,11 +235,13 @@ impl Bundle {
         .await?;
         let layout = Layout {
             root: &self.rootfs.path,
-            cgroup: &format!("/{}", self.name),
+            cgroup: &self.cgroup.path,
             sandbox_files: SANDBOX_DIR,
             volumes: &volumes,
             shares: &self.rootfs.shares,
             init: "/usr/bin/tini",
+            pods: &self.rootfs.pods,
+            pids,
         };
         let spec = Zeroizing::new(plan.spec(&user, &layout).to_string());
         fs::write(format!("{}/config.json", self.rootfs.bundle), &*spec).doing("write the container's spec")

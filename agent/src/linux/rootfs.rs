@@ -1,11 +1,12 @@
 //! A container's root: its layers under a directory of the writable disk.
 
 use std::{
-    fs::{self, File},
-    io::{self, Read},
+    collections::BTreeMap,
+    fs::{self, File, Permissions},
+    io::{self, Read, Seek, SeekFrom},
     os::{
         fd::{AsRawFd, OwnedFd},
-        unix::fs::{MetadataExt, chown},
+        unix::fs::{MetadataExt, PermissionsExt, chown},
     },
     path::{Path, PathBuf},
 };
@@ -18,12 +19,15 @@ use rustix::{
         fsconfig_set_string, fsmount, fsopen, move_mount, unmount,
     },
 };
-use tcx_pki::{Name, Result};
-use tcx_policy::{Share, User};
+use tcx_pki::Result;
+use tcx_policy::{Plan, User};
+use tcx_proto::{agent::Fill, required};
 
-use super::{Doing, share, writable};
+use super::{Doing, copy, scratch, share, writable};
 
 const MAX_ACCOUNTS: u64 = 8 << 20;
+/// As much as the kubelet reads.
+const MAX_MESSAGE: u64 = 4096;
 
 pub struct Rootfs {
     /// The OCI bundle, in memory.
@@ -31,25 +35,60 @@ pub struct Rootfs {
     pub path: String,
     /// Where each of the host's shares is mounted.
     pub shares: Vec<String>,
-    /// By the container's name in the grant, by which a later VM finds them.
+    /// What is behind each mount that only a pod's container has, by its path.
+    pub pods: BTreeMap<String, String>,
+    /// By the container's name in the grant, by which a later VM finds them. In a pod, each run has its own.
     changes: String,
+    is_in_pod: bool,
 }
 
 impl Rootfs {
     /// `lower` is topmost first.
-    pub fn mount(number: u64, name: &Name, lower: &[String], shares: &[(OwnedFd, Share)]) -> Result<Self> {
+    pub fn mount(number: u64, plan: &Plan, lower: &[String], shares: Vec<OwnedFd>, fills: &[Fill]) -> Result<Self> {
         let bundle = format!("/run/bundles/{number}");
+        let changes = match plan.is_in_pod() {
+            true => format!("{}/run-{number}", writable::DIRECTORY),
+            false => format!("{}/changes-{}", writable::DIRECTORY, plan.name()),
+        };
+        let volumes = plan.scratch.keys().chain(plan.copies.keys()).enumerate();
+        let volumes = volumes.map(|(volume, path)| (path.clone(), format!("{bundle}/volume{volume}")));
         let rootfs = Self {
             path: format!("{bundle}/rootfs"),
             shares: (0..shares.len()).map(|share| format!("{bundle}/share{share}")).collect(),
+            pods: volumes.chain(plan.message().map(|path| (path.clone(), format!("{changes}/message")))).collect(),
             bundle,
-            changes: format!("{}/changes-{name}", writable::DIRECTORY),
+            changes,
+            is_in_pod: plan.is_in_pod(),
         };
-        rootfs.stack(lower).inspect_err(|_| rootfs.remove()).doing("stack the image's layers")?;
-        let mounted =
-            shares.iter().zip(&rootfs.shares).try_for_each(|(connection, at)| share::mount(connection, at));
-        mounted.inspect_err(|_| rootfs.remove()).doing("mount the host's files")?;
+        rootfs.furnish(plan, lower, shares, fills).inspect_err(|_| rootfs.remove())?;
         Ok(rootfs)
+    }
+
+    fn furnish(&self, plan: &Plan, lower: &[String], shares: Vec<OwnedFd>, fills: &[Fill]) -> Result<()> {
+        self.stack(lower).doing("stack the image's layers")?;
+        for (connection, at) in shares.into_iter().zip(plan.shares.values().copied()).zip(&self.shares) {
+            share::mount(&connection, at).doing("mount the host's files")?;
+        }
+        for (path, volume) in &plan.scratch {
+            scratch::bind(volume, &self.pods[path]).doing(&format!("mount the volume {}", volume.volume))?;
+        }
+        if let Some(path) = plan.message() {
+            File::create_new(&self.pods[path])
+                .and_then(|file| file.set_permissions(Permissions::from_mode(0o666)))
+                .doing("make a file for the termination message")?;
+        }
+        fills.iter().try_for_each(|fill| self.fill(fill))
+    }
+
+    pub fn fill(&self, Fill { path, files, .. }: &Fill) -> Result<()> {
+        copy::write(required(self.pods.get(path), "volume")?.as_ref(), files).doing(&format!("copy files to {path}"))
+    }
+
+    /// The container can change what is in the file, and cannot replace it.
+    pub fn message(&self) -> io::Result<Vec<u8>> {
+        let (mut file, mut message) = (File::open(format!("{}/message", self.changes))?, Vec::new());
+        file.seek(SeekFrom::Start(file.metadata()?.len().saturating_sub(MAX_MESSAGE)))?;
+        file.take(MAX_MESSAGE).read_to_end(&mut message).map(|_| message)
     }
 
     pub fn user(&self, user: &str) -> Result<User> {
@@ -73,12 +112,15 @@ impl Rootfs {
         Ok(make().doing("make the container's working directory or a volume")?.to_string_lossy().into())
     }
 
-    /// What the container wrote stays on the writable disk.
+    /// But in a pod, what the container wrote stays on the writable disk.
     pub fn remove(&self) {
         let is_gone =
             |path| matches!(unmount(path, UnmountFlags::DETACH), Ok(()) | Err(Errno::INVAL | Errno::NOENT));
-        if self.shares.iter().chain([&self.path]).all(is_gone) {
+        if self.shares.iter().chain(self.pods.values()).chain([&self.path]).all(is_gone) {
             let _ = fs::remove_dir_all(&self.bundle);
+            if self.is_in_pod {
+                let _ = fs::remove_dir_all(&self.changes);
+            }
         }
     }
 

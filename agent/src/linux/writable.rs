@@ -31,7 +31,7 @@ const FIFREEZE: libc::c_ulong = 0xc004_5877;
 pub struct Writable {
     /// The host's bytes.
     disk: File,
-    bytes: u64,
+    pub bytes: u64,
     key: Secret,
     integrity: String,
     /// Open since the mount, so that it hears of every failed write.

@@ -16,6 +16,9 @@ use crate::{
 /// The sizes that a writable disk may have.
 pub const WRITABLE_SIZES_MIB: [u32; 5] = [64, 256, 1024, 4096, 16384];
 
+/// The guest keeps a tag and a map entry, 60 bytes, for each block that is written.
+pub const DISK_PER_MEMORY: u64 = 64;
+
 /// GCM's tag, then its random nonce.
 const TAG: u64 = 16 + 12;
 

@@ -133,16 +133,19 @@ impl Plan {
         Ok(plan)
     }
 
+    /// But for the kernel's own file systems.
+    pub fn mount_points(&self) -> impl Iterator<Item = &Path> {
+        let own = self.volumes.iter().chain(self.grant.tmpfs.keys()).chain(self.shares.keys());
+        let pods = self.scratch.keys().chain(self.copies.keys()).chain(self.message());
+        let guests = ["/etc/resolv.conf", "/etc/hosts", "/etc/hostname"].into_iter().chain(self.grant.init.then_some(INIT_PATH));
+        own.chain(pods).map(Path::new).chain(guests.map(Path::new))
+    }
+
     /// The host could make the way to such a mount a link, and so move it anywhere.
     fn require_nothing_below_shares(&self) -> Result<()> {
-        let own = SANDBOX_FILES.map(|name| format!("/etc/{name}"));
-        let others = self.volumes.iter().chain(self.grant.tmpfs.keys()).chain(self.shares.keys()).chain(&own);
-        let mut others: Vec<_> = others.map(Path::new).collect();
-        others.extend(self.scratch.keys().chain(self.copies.keys()).chain(self.message()).map(Path::new));
-        others.extend(self.grant.init.then_some(Path::new(INIT_PATH)));
         for (path, _) in self.shares.iter().filter(|(_, share)| !share.trusted) {
             require!(
-                others.iter().all(|other| *other == Path::new(path) || !other.starts_with(path)),
+                self.mount_points().all(|other| other == Path::new(path) || !other.starts_with(path)),
                 NotGranted,
                 "another mount lies below the host's files at {path:?} (shares); move it, or grant `--share PATH:trusted`"
             );

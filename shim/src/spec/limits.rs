@@ -1,6 +1,7 @@
 //! A container's limits, and the VM that they need.
 
 use anyhow::{Context, Result, bail, ensure};
+use tcx_layer::DISK_PER_MEMORY;
 use tcx_proto::agent::Limits;
 
 use super::{
@@ -15,8 +16,6 @@ const DEFAULT_PERIOD: u64 = 100_000;
 
 /// The guest's kernel, its agent, and the bounce buffers that hardware needs. They also take a twelfth of the limit.
 const OVERHEAD_MIB: u64 = 112;
-/// The guest keeps a tag and a map entry, 60 bytes, for each block that is written.
-const DISK_PER_MEMORY: u64 = 64;
 const LEAST_VM_MIB: u64 = 192;
 
 /// `limits` after a `docker update`.
