@@ -2,7 +2,10 @@
 
 use std::{
     collections::BTreeMap,
-    sync::{Arc, Mutex, MutexGuard, PoisonError, atomic::{AtomicBool, Ordering::Relaxed}},
+    sync::{
+        Arc, Mutex, MutexGuard, PoisonError,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
 };
 
 use tcx_pki::{Digest, Result, refusal, require};
@@ -11,7 +14,11 @@ use tcx_proto::agent::{Fill, Limits, Usage};
 use tcx_transport::stream::Endpoint;
 use tokio::sync::OnceCell;
 
-use crate::{fill, history::History, task::{Streams, Task}};
+use crate::{
+    fill,
+    history::History,
+    task::{Streams, Task},
+};
 
 const MAX_EXECS: usize = 1024;
 

@@ -50,17 +50,22 @@ impl Containers {
             }
         };
         let found = self.present.iter().rfind(|container| container.granted_as == name);
-        found.cloned().ok_or_else(|| refusal!(NotFound, "the VM runs no container {name:?}; it has: {}", self.names()))
+        found
+            .cloned()
+            .ok_or_else(|| refusal!(NotFound, "the VM runs no container {name:?}; it has: {}", self.names()))
     }
 
     fn default_name<'a>(&'a self, policy: Option<&'a Policy>) -> Result<&'a str> {
         let mut granted = policy.iter().flat_map(|policy| &policy.terms().containers);
-        let main = granted.find(|granted| granted.member.as_ref().is_some_and(|member| member.stage == Stage::Main));
+        let main =
+            granted.find(|granted| granted.member.as_ref().is_some_and(|member| member.stage == Stage::Main));
         match (main, &self.present[..]) {
             (Some(main), _) => Ok(main.name.as_str()),
             (None, [only]) => Ok(&only.granted_as),
             (None, []) => Err(refusal!(NotFound, "the VM has no such container")),
-            (None, _) => Err(refusal!(NotFound, "the VM has several containers; name one of: {}", self.names())),
+            (None, _) => {
+                Err(refusal!(NotFound, "the VM has several containers; name one of: {}", self.names()))
+            }
         }
     }
 

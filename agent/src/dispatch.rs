@@ -12,8 +12,8 @@ use tcx_policy::{Action, Allowed, Caller, ContainerGrant, ContainerRequest, Poli
 use tcx_proto::{
     Reply,
     agent::{
-        Create, Fill, Frame, Kill, Open, ProcessId, Request, Response, Stdio, WaitOom, agent_server, frame::Kind,
-        request::Call, response::Answer,
+        Create, Fill, Frame, Kill, Open, ProcessId, Request, Response, Stdio, WaitOom, agent_server,
+        frame::Kind, request::Call, response::Answer,
     },
     common::{Version, selector::Choice},
     refusal_of, reply, required, status_of,
@@ -116,7 +116,9 @@ impl Agent {
                 let allowed = allow(Action::Wait)?;
                 let (container, task) = self.task(session.as_ref(), &id)?;
                 let mut exit = task.wait(allowed).await;
-                if let (Ok(allowed), "") = (allow(Action::ReadMessage { container: &container.granted_as }), &*id.process) {
+                if let (Ok(allowed), "") =
+                    (allow(Action::ReadMessage { container: &container.granted_as }), &*id.process)
+                {
                     exit.message = container.message(allowed).await;
                 }
                 return Ok(Some(Answer::Exit(exit)));
@@ -227,8 +229,14 @@ impl Agent {
             let allowed =
                 self.allow(session, Action::Share { container: &share.granted_as, path: &share.path })?;
             let policy = &required(self.0.bind.get(), "binding")?.bound.policy;
-            let name = policy.container(&share.granted_as).map_or(&*share.granted_as, |granted| granted.name.as_str());
-            return self.0.sandbox.shares.stream(allowed, &(name.into(), share.container.clone()), &share.path);
+            let name = policy
+                .container(&share.granted_as)
+                .map_or(&*share.granted_as, |granted| granted.name.as_str());
+            return self.0.sandbox.shares.stream(
+                allowed,
+                &(name.into(), share.container.clone()),
+                &share.path,
+            );
         }
         let id = required(open.id.as_ref(), "process")?;
         if let Some(history) = &open.history {

@@ -55,7 +55,8 @@ impl History {
         tokio::spawn(async move {
             let mut offset = 0;
             while offset < end {
-                let Some(output) = kept.wait_for(|kept| kept.length > offset).await.ok().and_then(|kept| kept.at(offset))
+                let Some(output) =
+                    kept.wait_for(|kept| kept.length > offset).await.ok().and_then(|kept| kept.at(offset))
                 else {
                     break;
                 };
@@ -79,13 +80,18 @@ impl Kept {
     }
 
     fn at(&self, offset: u64) -> Option<Output> {
-        let (start, stdio, data) = self.pieces.get(self.pieces.partition_point(|(start, ..)| *start < offset))?;
+        let (start, stdio, data) =
+            self.pieces.get(self.pieces.partition_point(|(start, ..)| *start < offset))?;
         Some(Output { stdio: (*stdio).into(), data: data.clone(), skipped: start - offset })
     }
 }
 
 impl AsyncRead for Recorded {
-    fn poll_read(mut self: Pin<&mut Self>, context: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
         let before = buffer.filled().len();
         let outcome = ready!(Pin::new(&mut self.pipe).poll_read(context, buffer));
         match (&buffer.filled()[before..], &self.kept) {

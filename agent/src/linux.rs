@@ -144,10 +144,13 @@ impl Machine for Linux {
     }
 
     async fn connect(&self, port: u16) -> Result<Box<dyn Io>> {
-        let addresses = [IpAddr::from(Ipv4Addr::LOCALHOST), Ipv6Addr::LOCALHOST.into()].map(|address| (address, port).into());
+        let addresses = [IpAddr::from(Ipv4Addr::LOCALHOST), Ipv6Addr::LOCALHOST.into()]
+            .map(|address| (address, port).into());
         let connect = async {
             let stream = TcpStream::connect::<&[_]>(&addresses).await;
-            stream.map_err(|e| refusal!(NotFound, "nothing in the VM listens on port {port} of its loopback: {e}"))
+            stream.map_err(|e| {
+                refusal!(NotFound, "nothing in the VM listens on port {port} of its loopback: {e}")
+            })
         };
         let stream = deadline(CALL_TIMEOUT, "the container to take a connection", connect).await?;
         stream.set_nodelay(true).doing("set up a connection")?;

@@ -180,11 +180,18 @@ impl Sandbox {
             Malformed,
             "each volume that is copied in needs its files once, in the order of their paths"
         );
-        let fills = create.fills.into_iter().map(|files| fill::planned(files, &plan)).collect::<Result<_>>()?;
+        let fills =
+            create.fills.into_iter().map(|files| fill::planned(files, &plan)).collect::<Result<_>>()?;
         let user = shares_user(&create.container, &plan);
-        let shares = plan.shares.keys().map(|path| self.shares.kernels_end(&user, path)).collect::<Result<_>>()?;
-        let image =
-            Image { layers: &manifest.layers, keys: &contents.layer_keys, luns: &create.layer_luns, shares, fills };
+        let shares =
+            plan.shares.keys().map(|path| self.shares.kernels_end(&user, path)).collect::<Result<_>>()?;
+        let image = Image {
+            layers: &manifest.layers,
+            keys: &contents.layer_keys,
+            luns: &create.layer_luns,
+            shares,
+            fills,
+        };
         let created = self.machine.create(image, &plan, brought.is_some()).await;
         let (process, pipes) = created.inspect_err(|_| self.shares.forget(&user))?;
         let (history, pipes) = History::of(pipes);

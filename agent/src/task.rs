@@ -50,7 +50,11 @@ impl Streams {
         for mut pipe in [pipes.stdout, pipes.stderr] {
             tokio::spawn(async move { tokio::io::copy(&mut pipe, &mut sink()).await });
         }
-        Self { stdin: pipes.stdin.map(Endpoint::sink), stdout: Endpoint::source(empty()), stderr: Endpoint::source(empty()) }
+        Self {
+            stdin: pipes.stdin.map(Endpoint::sink),
+            stdout: Endpoint::source(empty()),
+            stderr: Endpoint::source(empty()),
+        }
     }
 }
 

@@ -34,7 +34,7 @@ use containerd_shim_protos::{
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::{
-    RUNTIME, config::Config, events::Events, image, process::KILLED, sandbox::Sandbox, service::Service, vm,
+    RUNTIME, config::Config, events::Events, image, process::KILLED, sandbox::Sandbox, service::Service, spec, vm,
 };
 
 pub const SERVE: &str = "serve";
@@ -43,15 +43,18 @@ const TASK_SERVICE: &str = "containerd.task.v2.Task";
 /// containerd kills `delete` after five seconds.
 const RELEASE_TIMEOUT: Duration = Duration::from_secs(3);
 
-/// Starts the daemon, and prints its address. containerd reads until both outputs close.
+/// Starts the daemon, or finds the pod's, and prints its address. containerd reads until both outputs close.
 pub fn start(flags: &Flags) -> Result<()> {
+    if let Some(sandbox) = spec::sandbox_in(&fs::read("config.json").unwrap_or_default()) {
+        let socket = socket_of(flags, &sandbox);
+        UnixStream::connect(&socket).context("the pod's shim has ended; its sandbox must be made again")?;
+        return announce(&socket);
+    }
     let socket = socket_path(flags);
-    let address = format!("unix://{}", socket.display());
     ensure!(UnixStream::connect(&socket).is_err(), "container {} has a shim already", flags.id);
     remove_socket(&socket)?;
     fs::create_dir_all(socket.parent().unwrap_or(&socket))?;
-    let listener = UnixListener::bind(&socket).with_context(|| format!("cannot listen on {address}"))?;
-    fs::write("address", &address).context("cannot write the bundle's address file")?;
+    let listener = UnixListener::bind(&socket).with_context(|| format!("cannot listen on {}", socket.display()))?;
 
     // Neither a missing nor a stalled reader of the log may stop the shim.
     let log = File::options().read(true).write(true).custom_flags(libc::O_NONBLOCK).open("log");
@@ -63,6 +66,12 @@ pub fn start(flags: &Flags) -> Result<()> {
         .process_group(0)
         .spawn()
         .context("cannot start the shim's daemon")?;
+    announce(&socket)
+}
+
+fn announce(socket: &Path) -> Result<()> {
+    let address = format!("unix://{}", socket.display());
+    fs::write("address", &address).context("cannot write the bundle's address file")?;
     print(serde_json::json!({ "version": 2, "address": address, "protocol": "ttrpc" }).to_string().as_bytes())
 }
 
@@ -98,7 +107,7 @@ pub async fn serve(flags: &Flags) -> Result<()> {
     remove_socket(&socket_path(flags))
 }
 
-/// Removes what a shim may have left, however it ended.
+/// Removes what a shim may have left, however it ended. A pod's container has no socket or VM of its own.
 pub async fn delete(flags: &Flags) -> Result<()> {
     let bundle = if flags.bundle.is_empty() { std::env::current_dir()? } else { flags.bundle.clone().into() };
     remove_socket(&socket_path(flags))?;
@@ -122,7 +131,11 @@ pub fn info() -> Result<()> {
 }
 
 fn socket_path(flags: &Flags) -> PathBuf {
-    containerd_shim::socket_address(&flags.address, &flags.namespace, &flags.id)
+    socket_of(flags, &flags.id)
+}
+
+fn socket_of(flags: &Flags, sandbox: &str) -> PathBuf {
+    containerd_shim::socket_address(&flags.address, &flags.namespace, sandbox)
         .trim_start_matches("unix://")
         .into()
 }

@@ -26,7 +26,7 @@ const EXEC_GRACE: Duration = Duration::from_secs(5);
 
 pub struct Container {
     pub bundle: PathBuf,
-    pub plan: Plan,
+    pub plan: Arc<Plan>,
     /// Of the holder of its namespaces. It stands for each of the container's processes.
     pub pid: u32,
     pub first: Arc<Process>,
@@ -56,7 +56,7 @@ pub enum Abandoned {
 }
 
 impl Container {
-    pub fn new(bundle: PathBuf, plan: Plan, pid: u32, first: Process) -> Self {
+    pub fn new(bundle: PathBuf, plan: Arc<Plan>, pid: u32, first: Process) -> Self {
         Self {
             bundle,
             limits: plan.limits.clone().into(),

@@ -2,8 +2,10 @@
 //! `docs/docker.md` describes what a user sees.
 
 mod bootstrap;
+mod cgroup;
 mod config;
 mod container;
+mod copies;
 mod disk;
 mod error;
 mod events;
@@ -18,6 +20,7 @@ mod shares;
 mod spec;
 mod stdio;
 mod vm;
+mod volumes;
 
 use anyhow::{Result, bail};
 

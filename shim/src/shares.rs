@@ -34,14 +34,15 @@ impl Shares {
     }
 
     /// Until the result is dropped. The agent refuses a path that the grant does not name.
-    pub fn serve(self, vm: &Arc<Vm>) -> JoinSet<()> {
+    /// Only a pod's container needs to give its name and its id.
+    pub fn serve(self, vm: &Arc<Vm>, granted_as: &str, container: &str) -> JoinSet<()> {
         let mut tasks = JoinSet::new();
         for (path, share) in self.0 {
             let (ours, servers) = tokio::io::duplex(MAX_MESSAGE as usize);
             let ((replies, requests), vm) = (tokio::io::split(ours), vm.clone());
             tasks.spawn(share.serve(servers));
+            let share = Some(open::Share { granted_as: granted_as.into(), container: container.into(), path: path.clone() });
             tasks.spawn(async move {
-                let share = Some(open::Share { granted_as: String::new(), path: path.clone() });
                 if let Err(error) =
                     vm.join(Open { share, ..Open::default() }, &Endpoint::new(replies, requests)).await
                 {

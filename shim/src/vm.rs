@@ -17,7 +17,7 @@ use tcx_proto::{
     refusal_of,
 };
 use tcx_transport::{ask, deadline, stream::Endpoint};
-use tokio::{sync::watch, task::JoinSet};
+use tokio::{io::DuplexStream, sync::watch, task::JoinSet};
 
 use crate::spec::Sizes;
 
@@ -30,7 +30,6 @@ pub struct Vm {
     id: String,
     socket: PathBuf,
     agent: Agent,
-    is_owned: bool,
     sizes: Sizes,
     end: watch::Receiver<Option<Refusal>>,
     _watcher: JoinSet<()>,
@@ -51,14 +50,15 @@ pub async fn release(socket: &Path, id: &str) -> Result<()> {
 
 impl Vm {
     /// A booted, attested VM, which ends with this process at the latest. The agent is called as
-    /// `owner`, or else as the host.
-    pub async fn acquire(socket: &Path, id: &str, sizes: Sizes, owner: Option<&Identity>) -> Result<Self> {
+    /// `owner`, or else as the host. With no `cgroup`, it runs in the Host Service's.
+    pub async fn acquire(socket: &Path, id: &str, sizes: Sizes, cgroup: &str, owner: Option<&Identity>) -> Result<Self> {
         let request = AcquireRequest {
             id: id.into(),
             memory_mib: sizes.memory_mib,
             vcpus: sizes.vcpus,
             end_with_caller: true,
-            ..Default::default()
+cgroup: cgroup.into(),
+
         };
         // The Host Service's boot timeout is the deadline.
         let acquired = host::local(socket)
@@ -84,7 +84,6 @@ impl Vm {
             id: id.into(),
             socket: socket.into(),
             agent,
-            is_owned: owner.is_some(),
             sizes: Sizes { memory_mib: acquired.memory_mib, vcpus: acquired.vcpus, ..sizes },
             end,
             _watcher: watcher,
@@ -96,11 +95,6 @@ impl Vm {
         if let Err(error) = release(&self.socket, &self.id).await {
             tracing::warn!("{error:#}");
         }
-    }
-
-    /// Whether the shim calls as the VM's owner.
-    pub fn is_owned(&self) -> bool {
-        self.is_owned
     }
 
     /// With the host's defaults filled in.
@@ -163,6 +157,11 @@ impl Vm {
 
     pub async fn join(&self, open: Open, endpoint: &Endpoint) -> Result<()> {
         self.persist(|| self.agent.join(open.clone(), endpoint)).await
+    }
+
+    /// The agent's mutual-TLS port, for someone else to speak to.
+    pub async fn dial_owners_port(&self) -> Result<DuplexStream> {
+        self.unless_ended(Route::local(&self.socket, &self.id).dial(true)).await
     }
 
     pub async fn ended(&self) -> Refusal {

@@ -44,7 +44,10 @@ impl Cgroup {
 
     fn sparing(name: &str, reserved: u64) -> Self {
         let available = memory_figure("MemAvailable:");
-        Self { path: format!("/{name}"), most_memory: available.saturating_sub(KEPT_BACK + reserved).max(available / 2) }
+        Self {
+            path: format!("/{name}"),
+            most_memory: available.saturating_sub(KEPT_BACK + reserved).max(available / 2),
+        }
     }
 
     pub fn kill(&self) -> Result<()> {

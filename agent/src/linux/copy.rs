@@ -41,7 +41,10 @@ pub fn write(at: &Path, files: &[fill::File]) -> io::Result<()> {
         files.iter().filter_map(|file| Some(Path::new(&file.name).iter().next()?.into())).collect();
     for entry in fs::read_dir(at)? {
         let entry = entry?;
-        if !missing.remove(&entry.file_name()) && entry.file_type()?.is_symlink() && entry.file_name() != CURRENT {
+        if !missing.remove(&entry.file_name())
+            && entry.file_type()?.is_symlink()
+            && entry.file_name() != CURRENT
+        {
             fs::remove_file(entry.path())?;
         }
     }
@@ -63,7 +66,13 @@ mod tests {
 
     fn files(all: &[(&str, &str)]) -> Vec<fill::File> {
         let (user, group) = (rustix::process::getuid().as_raw(), rustix::process::getgid().as_raw());
-        let file = |&(name, text): &(&str, &str)| fill::File { name: name.into(), mode: 0o640, user, group, contents: text.into() };
+        let file = |&(name, text): &(&str, &str)| fill::File {
+            name: name.into(),
+            mode: 0o640,
+            user,
+            group,
+            contents: text.into(),
+        };
         all.iter().map(file).collect()
     }
 

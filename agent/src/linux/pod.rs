@@ -32,7 +32,8 @@ impl Pod {
     /// The path of its PID namespace.
     pub async fn pids(&self, crun: &Crun) -> Result<&str> {
         let start = async || {
-            let (root, program) = (format!("{HOLDER}/rootfs"), env::current_exe().doing("find its own program")?);
+            let (root, program) =
+                (format!("{HOLDER}/rootfs"), env::current_exe().doing("find its own program")?);
             let spec = tcx_policy::pid_holder_spec(&root, "/pids", &program.to_string_lossy());
             fs::create_dir_all(&root)
                 .and_then(|()| fs::write(format!("{HOLDER}/config.json"), spec.to_string()))

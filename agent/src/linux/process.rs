@@ -56,14 +56,8 @@ impl Running {
         pids: Option<&str>,
         confide: bool,
     ) -> Result<(Self, Pipes)> {
-        let bundle = Bundle {
-            crun,
-            cgroup,
-            name,
-            sysctls: plan.sysctls().clone(),
-            rootfs: Arc::new(rootfs),
-            confide,
-        };
+        let bundle =
+            Bundle { crun, cgroup, name, sysctls: plan.sysctls().clone(), rootfs: Arc::new(rootfs), confide };
         let created = Self::create_in(bundle.clone(), plan, pids).await;
         if created.is_err() {
             let _ = bundle.remove().await;

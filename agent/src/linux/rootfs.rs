@@ -44,7 +44,13 @@ pub struct Rootfs {
 
 impl Rootfs {
     /// `lower` is topmost first.
-    pub fn mount(number: u64, plan: &Plan, lower: &[String], shares: Vec<OwnedFd>, fills: &[Fill]) -> Result<Self> {
+    pub fn mount(
+        number: u64,
+        plan: &Plan,
+        lower: &[String],
+        shares: Vec<OwnedFd>,
+        fills: &[Fill],
+    ) -> Result<Self> {
         let bundle = format!("/run/bundles/{number}");
         let changes = match plan.is_in_pod() {
             true => format!("{}/run-{number}", writable::DIRECTORY),
@@ -55,7 +61,9 @@ impl Rootfs {
         let rootfs = Self {
             path: format!("{bundle}/rootfs"),
             shares: (0..shares.len()).map(|share| format!("{bundle}/share{share}")).collect(),
-            pods: volumes.chain(plan.message().map(|path| (path.clone(), format!("{changes}/message")))).collect(),
+            pods: volumes
+                .chain(plan.message().map(|path| (path.clone(), format!("{changes}/message"))))
+                .collect(),
             bundle,
             changes,
             is_in_pod: plan.is_in_pod(),
@@ -81,7 +89,8 @@ impl Rootfs {
     }
 
     pub fn fill(&self, Fill { path, files, .. }: &Fill) -> Result<()> {
-        copy::write(required(self.pods.get(path), "volume")?.as_ref(), files).doing(&format!("copy files to {path}"))
+        copy::write(required(self.pods.get(path), "volume")?.as_ref(), files)
+            .doing(&format!("copy files to {path}"))
     }
 
     /// The container can change what is in the file, and cannot replace it.

@@ -28,7 +28,8 @@ pub fn bind(scratch: &Scratch, at: &str) -> io::Result<()> {
         _ => drop(File::create_new(at)?),
     }
     // By its descriptor: a container may be changing the path.
-    let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC | OpenTreeFlags::AT_EMPTY_PATH;
+    let flags =
+        OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC | OpenTreeFlags::AT_EMPTY_PATH;
     Ok(move_mount(open_tree(&part, "", flags)?, "", CWD, at, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?)
 }
 

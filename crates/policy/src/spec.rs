@@ -137,7 +137,9 @@ impl Plan {
     pub fn mount_points(&self) -> impl Iterator<Item = &Path> {
         let own = self.volumes.iter().chain(self.grant.tmpfs.keys()).chain(self.shares.keys());
         let pods = self.scratch.keys().chain(self.copies.keys()).chain(self.message());
-        let guests = ["/etc/resolv.conf", "/etc/hosts", "/etc/hostname"].into_iter().chain(self.grant.init.then_some(INIT_PATH));
+        let guests = ["/etc/resolv.conf", "/etc/hosts", "/etc/hostname"]
+            .into_iter()
+            .chain(self.grant.init.then_some(INIT_PATH));
         own.chain(pods).map(Path::new).chain(guests.map(Path::new))
     }
 

@@ -5,6 +5,7 @@
 //! can see them and answer.
 
 mod files;
+mod forward;
 mod netlink;
 mod resolver;
 mod wiring;
@@ -36,7 +37,7 @@ pub struct Network {
     path: PathBuf,
     namespace: Arc<Namespace>,
     hostname: String,
-    files: EtcFiles,
+    files: watch::Sender<EtcFiles>,
     applied: Mutex<Applied>,
     has_resolver: watch::Sender<bool>,
 }
@@ -56,23 +57,39 @@ impl Network {
             path: path.into(),
             namespace: Arc::new(Namespace::open(path)?),
             hostname: plan.hostname.clone(),
-            files: plan.etc.clone(),
+            files: watch::Sender::new(plan.etc.clone()),
             applied: Mutex::default(),
             has_resolver: watch::Sender::new(false),
         })
     }
 
+    /// A pod's come with its containers.
+    pub fn add_files(&self, more: &EtcFiles) {
+        self.files.send_modify(|EtcFiles { resolv_conf, hosts, hostname }| {
+            for (file, more) in [(resolv_conf, &more.resolv_conf), (hosts, &more.hosts), (hostname, &more.hostname)] {
+                *file = more.clone().or(file.take());
+            }
+        });
+    }
+
+    /// Relays `kubectl port-forward`, for as long as it is polled.
+    pub async fn forward(&self, vm: &Arc<Vm>) -> Infallible {
+        warn_at_end("forwarding ports", forward::relay(vm, &self.namespace)).await;
+        pending().await
+    }
+
     /// Brings the guest up to date with the namespace and the files.
     pub async fn update(&self, vm: &Vm) -> Result<()> {
         let mut applied = self.applied.lock().await;
-        let resolv_conf = files::read(&self.files.resolv_conf)?;
+        let etc = self.files.borrow().clone();
+        let resolv_conf = files::read(&etc.resolv_conf)?;
         let mut configure = Configure {
             hostname: self.hostname.clone(),
             interfaces: Vec::new(),
             resolver: resolver::is_named_in(&resolv_conf),
             resolv_conf,
-            hosts: files::read(&self.files.hosts)?,
-            etc_hostname: files::read(&self.files.hostname)?,
+            hosts: files::read(&etc.hosts)?,
+            etc_hostname: files::read(&etc.hostname)?,
         };
         let cards = self.namespace.cards().await?;
         ensure!(
@@ -99,7 +116,7 @@ impl Network {
         let changes = async {
             let mut links = self.namespace.changes()?;
             // A host has few watchers to give. Docker changes the files just before or after a link.
-            let files = files::Changes::of(&self.files)
+            let files = files::Changes::of(&self.files.borrow())
                 .inspect_err(|e| tracing::warn!("cannot watch /etc/hosts: {e}"))
                 .ok();
             loop {

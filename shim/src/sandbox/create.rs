@@ -1,6 +1,6 @@
-//! Creating a sandbox's first container: acquire, attach, bind.
+//! Creating a container that has a VM to itself: acquire, attach, bind.
 
-use std::{fs, path::Path, sync::Arc};
+use std::{path::Path, sync::Arc};
 
 use anyhow::{Context, Result, bail};
 use containerd_shim_protos::api::CreateTaskRequest;
@@ -22,8 +22,8 @@ use super::{Shared, warn_if_failed};
 use crate::{
     config::Config,
     container::Container,
+    copies::Copies,
     disk::Disk,
-    error::unimplemented,
     holder::Holder,
     hooks,
     image::{self, Sealed},
@@ -35,37 +35,26 @@ use crate::{
     vm::Vm,
 };
 
-/// What the agent is to run, and on whose word. The modes differ only in how they make this.
-struct Workload {
-    selector: Selector,
-    manifest: Vec<u8>,
-    key: Option<SecretBytes>,
-    request: ContainerRequest,
-    disks: Vec<Layer>,
+/// A new container, and what must be carried for it.
+pub struct Made {
+    pub container: Container,
+    pub shared: Arc<Shared>,
+    pub streams: Streams,
+    pub shares: JoinSet<()>,
+    pub copies: Copies,
+}
+
+/// What the agent is to run. The modes differ only in how they make this, and in the grant.
+pub struct Workload {
+    pub manifest: Vec<u8>,
+    pub key: Option<SecretBytes>,
+    pub request: ContainerRequest,
+    pub disks: Vec<Layer>,
 }
 
 /// After a failure, the caller releases the VM and unmounts the root.
-pub async fn first_container(
-    vm_id: &str,
-    config: &Config,
-    task: &CreateTaskRequest,
-) -> Result<(Container, Shared, Streams)> {
-    if !task.checkpoint.is_empty() {
-        return Err(unimplemented("restoring a checkpoint"));
-    }
-    let bundle = Path::new(&task.bundle);
-    let mut plan = Plan::parse(
-        &fs::read(bundle.join("config.json")).context("cannot read the bundle's config.json")?,
-        &task.id,
-    )?;
-    let paths = Paths {
-        stdin: task.stdin.clone(),
-        stdout: task.stdout.clone(),
-        stderr: task.stderr.clone(),
-        terminal: task.terminal,
-    };
-    plan.request.stdin = !paths.stdin.is_empty();
-    plan.request.terminal = paths.terminal;
+pub async fn alone(vm_id: &str, config: &Config, task: &CreateTaskRequest, plan: Arc<Plan>) -> Result<Made> {
+    let (bundle, paths) = (Path::new(&task.bundle), paths(task));
     let (shares, disk) = (Shares::open(&plan.binds)?, Disk::prepare(&plan, &config.state_dir)?);
     let (streams, holds) = stdio::open(&paths)?;
 
@@ -94,12 +83,12 @@ pub async fn first_container(
     });
     let socket = config.socket();
     let (vm, workload, ()) = tokio::try_join!(
-        Vm::acquire(&socket, vm_id, plan.sizes, owner.as_ref()),
+        Vm::acquire(&socket, vm_id, plan.sizes, "", owner.as_ref()),
         workload,
         hooks::run(&plan.hooks, &state)
     )?;
     let vm = Arc::new(vm);
-    let _shares = match install(&vm, &task.id, workload, &plan, &disk, shares).await {
+    let shares = match install(&vm, &task.id, workload, &plan, &disk, shares).await {
         Ok(serving) => serving,
         Err(error) => {
             // The files of an earlier run are this VM's to hand on.
@@ -109,22 +98,59 @@ pub async fn first_container(
     };
 
     let container = Container::new(bundle.into(), plan, holder.pid, Process::new(&task.id, "", paths, holds));
-    Ok((container, Shared { vm, holder, network, disk, _shares }, streams))
+    let shared = Arc::new(Shared { vm, holder, network, disk, owner });
+    Ok(Made { container, shared, streams, shares, copies: Copies::default() })
 }
 
-fn granted(sealed: &Sealed, plan: &Plan) -> Workload {
+pub fn paths(task: &CreateTaskRequest) -> Paths {
+    Paths { stdin: task.stdin.clone(), stdout: task.stdout.clone(), stderr: task.stderr.clone(), terminal: task.terminal }
+}
+
+/// An ordinary image's layers, and their disks.
+pub async fn convert(config: &Config, bundle: &Path, root: &Path) -> Result<(Vec<tcx_layer::Layer>, Vec<Layer>)> {
+    let converted = image::convert(config.layer_cache(), bundle.into(), root.into()).await?;
+    let with_disk = |(layer, path): (tcx_layer::Layer, std::path::PathBuf)| {
+        let disk = Layer { digest: layer.digest.to_string(), path: path.display().to_string() };
+        (layer, disk)
+    };
+    Ok(converted.into_iter().map(with_disk).unzip())
+}
+
+/// Binds the VM, and opens the disk at `lun`. `labels` has what the bind does not tell.
+pub async fn bind(vm: &Vm, selector: Selector, (disk, lun): (&Disk, u32), labels: Labels) -> Result<()> {
+    let Some(Answer::Bound(bound)) =
+        vm.call(Call::Bind(Selector { kept_disk: disk.selector(), ..selector })).await?
+    else {
+        bail!("the VM's agent did not say what it was bound to");
+    };
+    vm.call(Call::AttachWritable(AttachWritable { lun, size_mib: vm.sizes().disk_mib })).await?;
+    disk.opened(bound.keeps_disk);
+    vm.label(Labels { owner: bound.owner, grant: bound.grant, mode: bound.mode, ..labels }).await
+}
+
+impl Workload {
+    pub fn sealed(sealed: &Sealed, plan: &Plan) -> Self {
+        Self { manifest: sealed.manifest.clone(), key: None, request: plan.request.clone(), disks: sealed.disks() }
+    }
+
+    /// `create` has the rest of the call.
+    pub async fn create(self, vm: &Vm, create: Create, plan: &Plan) -> Result<()> {
+        let (container, request) = (create.container.clone(), serde_json::to_vec(&self.request)?);
+        vm.call(Call::Create(Create { manifest: self.manifest, key: self.key, request, ..create })).await?;
+        if plan.limits != Limits::default() {
+            vm.call(Call::Limit(Limits { container, ..plan.limits.clone() })).await?;
+        }
+        Ok(())
+    }
+}
+
+fn granted(sealed: &Sealed, plan: &Plan) -> (Selector, Workload) {
     let stored = Stored {
         image: sealed.id.0.into(),
         domain: sealed.domain.0.into(),
         grant: plan.grant.clone().unwrap_or_default(),
     };
-    Workload {
-        selector: Selector { choice: Some(Choice::Stored(stored)), kept_disk: None },
-        manifest: sealed.manifest.clone(),
-        key: None,
-        request: plan.request.clone(),
-        disks: sealed.disks(),
-    }
+    (Selector { choice: Some(Choice::Stored(stored)), kept_disk: None }, Workload::sealed(sealed, plan))
 }
 
 async fn local(
@@ -133,69 +159,27 @@ async fn local(
     bundle: &Path,
     root: &Path,
     plan: &Plan,
-) -> Result<Workload> {
-    let converted = image::convert(config.layer_cache(), bundle.into(), root.into()).await?;
-    let disks = converted
-        .iter()
-        .map(|(layer, path)| Layer { digest: layer.digest.to_string(), path: path.display().to_string() })
-        .collect();
-    let one_off = owner.one_off(
-        converted.into_iter().map(|(layer, _)| layer).collect(),
-        plan.request.clone(),
-        plan.seccomp.clone(),
-    )?;
-    Ok(Workload {
-        selector: one_off.selector,
-        manifest: one_off.manifest,
-        key: Some(one_off.key),
-        request: one_off.request,
-        disks,
-    })
+) -> Result<(Selector, Workload)> {
+    let (layers, disks) = convert(config, bundle, root).await?;
+    let one_off = owner.one_off(layers, plan.request.clone(), plan.seccomp.clone())?;
+    let workload = Workload { manifest: one_off.manifest, key: Some(one_off.key), request: one_off.request, disks };
+    Ok((one_off.selector, workload))
 }
 
 /// Gives the tasks that serve the shares.
 async fn install(
     vm: &Arc<Vm>,
     container: &str,
-    workload: Workload,
+    (selector, workload): (Selector, Workload),
     plan: &Plan,
     disk: &Disk,
     shares: Shares,
 ) -> Result<JoinSet<()>> {
-    let Workload { selector, manifest, key, request, disks } = workload;
     // Disks first: a host that cannot attach them must not use up one of the grant's binds.
-    let disks = vm.attach_disks(disks, disk.path()).await?;
-    let Some(Answer::Bound(bound)) =
-        vm.call(Call::Bind(Selector { kept_disk: disk.selector(), ..selector })).await?
-    else {
-        bail!("the VM's agent did not say what it was bound to");
-    };
-    let serving = shares.serve(vm);
-    vm.call(Call::AttachWritable(AttachWritable { lun: disks.writable_lun, size_mib: plan.sizes.disk_mib }))
-        .await?;
-    disk.opened(bound.keeps_disk);
-    let image = Envelope::parse(&manifest)?.digest().to_string();
-    vm.label(Labels {
-        owner: bound.owner,
-        grant: bound.grant,
-        mode: bound.mode,
-        image,
-        ..Default::default()
-    })
-    .await?;
-
-    let request = serde_json::to_vec(&request)?;
-    let create = Create {
-        container: container.into(),
-        granted_as: String::new(),
-        manifest,
-        layer_luns: disks.layer_luns,
-        request,
-        key,
-    };
-    vm.call(Call::Create(create)).await?;
-    if plan.limits != Limits::default() {
-        vm.call(Call::Limit(Limits { container: container.into(), ..plan.limits.clone() })).await?;
-    }
-    Ok(serving)
+    let disks = vm.attach_disks(workload.disks.clone(), disk.path()).await?;
+    let image = Envelope::parse(&workload.manifest)?.digest().to_string();
+    bind(vm, selector, (disk, disks.writable_lun), Labels { image, ..Labels::default() }).await?;
+    let serving = shares.serve(vm, "", "");
+    let create = Create { container: container.into(), layer_luns: disks.layer_luns, ..Create::default() };
+    workload.create(vm, create, plan).await.map(|()| serving)
 }

@@ -27,7 +27,7 @@ impl Sandbox {
     pub fn add_exec(&self, request: ExecProcessRequest) -> Result<()> {
         let Member { container, shared } = self.member(&request.id)?;
         let ExecProcessRequest { id, exec_id, stdin, stdout, stderr, terminal, spec, .. } = request;
-        let mut plan = ExecPlan::parse(&spec.value, &container.plan, shared.vm.is_owned())?;
+        let mut plan = ExecPlan::parse(&spec.value, &container.plan, shared.owner.is_some())?;
         (plan.request.stdin, plan.request.terminal) = (!stdin.is_empty(), terminal);
 
         let mut execs = container.execs();

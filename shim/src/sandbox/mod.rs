@@ -5,16 +5,21 @@
 //!               └──────────────────┴─ the VM ends, or is given up ────▲
 //! ```
 //!
+//! A pod's first task stands for its VM and runs nothing; its containers follow as further tasks.
+//!
 //! Each arrow is taken while holding the sandbox's one turn, and publishes its event before giving
 //! the turn up, so events are in order. Questions and signals change nothing, and take no turn.
 
 mod create;
 mod exec;
+mod pod;
 mod resources;
 mod supervise;
 
 use std::{
     collections::HashMap,
+    fs,
+    path::Path,
     sync::{Arc, Mutex, MutexGuard, PoisonError, atomic::Ordering::Relaxed},
     time::Duration,
 };
@@ -25,9 +30,11 @@ use containerd_shim_protos::{
     events::task::{TaskCreate, TaskDelete, TaskIO, TaskPaused, TaskResumed, TaskStart},
     protobuf::MessageField,
 };
+use tcx_client::Identity;
 use tcx_proto::agent::{Kill, Pause, Resize, request::Call};
-use tokio::{sync::Notify, task::JoinSet};
+use tokio::sync::Notify;
 
+use self::create::Made;
 use crate::{
     config::Config,
     container::{Abandoned, Container},
@@ -38,6 +45,7 @@ use crate::{
     image,
     network::Network,
     process::{Exit, State},
+    spec::{Kind, Plan},
     vm::{self, Vm},
 };
 
@@ -60,13 +68,14 @@ struct Member {
     shared: Arc<Shared>,
 }
 
-/// What the first container brings into being, and the last takes away.
-struct Shared {
+/// What the first task brings into being, and takes away.
+pub struct Shared {
     vm: Arc<Vm>,
     holder: Holder,
     network: Network,
     disk: Disk,
-    _shares: JoinSet<()>,
+    /// As whom the shim calls, if not as the host.
+    owner: Option<Identity>,
 }
 
 impl Sandbox {
@@ -86,28 +95,42 @@ impl Sandbox {
 
     pub async fn create(self: Arc<Self>, request: CreateTaskRequest) -> Result<u32> {
         let _turn = self.turn.lock().await;
-        if !self.members().is_empty() {
-            return Err(unimplemented("a second container in one VM"));
-        }
-        let config = Config::load()?;
-        let (container, shared, streams) = match create::first_container(&self.vm_id, &config, &request).await
-        {
-            Ok(created) => created,
-            Err(error) => {
-                warn_if_failed(vm::release(&config.socket(), &self.vm_id).await);
-                warn_if_failed(image::unmount(request.bundle.as_ref()));
-                return Err(error);
-            }
-        };
+        ensure!(self.member(&request.id).is_err(), "container {} exists already", request.id);
+        let Made { container, shared, streams, shares, copies } =
+            self.make(&request).await.inspect_err(|_| warn_if_failed(image::unmount(request.bundle.as_ref())))?;
         let pid = container.pid;
-        let member = Member { container: Arc::new(container), shared: Arc::new(shared) };
+        let member = Member { container: Arc::new(container), shared };
         self.members().insert(request.id.clone(), member.clone());
-        tokio::spawn(supervise::supervise(self.clone(), member, streams));
+        tokio::spawn(supervise::supervise(self.clone(), member, streams, shares, copies));
 
         let CreateTaskRequest { id, bundle, rootfs, stdin, stdout, stderr, terminal, .. } = request;
         let io = MessageField::some(TaskIO { stdin, stdout, stderr, terminal, ..Default::default() });
         self.events.publish(TaskCreate { container_id: id, bundle, rootfs, io, pid, ..Default::default() });
         Ok(pid)
+    }
+
+    async fn make(&self, task: &CreateTaskRequest) -> Result<Made> {
+        if !task.checkpoint.is_empty() {
+            return Err(unimplemented("restoring a checkpoint"));
+        }
+        let config = Config::load()?;
+        let spec = fs::read(Path::new(&task.bundle).join("config.json")).context("cannot read the bundle's config.json")?;
+        let mut plan = Plan::parse(&spec, &task.id)?;
+        (plan.request.stdin, plan.request.terminal) = (!task.stdin.is_empty(), task.terminal);
+        let pod = plan.kind.member().map(|member| self.member(&member.sandbox)).transpose()?;
+        plan.request.sysctls.extend(pod.iter().flat_map(|pod| pod.container.plan.request.sysctls.clone()));
+
+        let plan = Arc::new(plan);
+        let made = match (&plan.kind, pod) {
+            (Kind::Member(member), Some(pod)) => return pod::member(&config, task, plan.clone(), member, pod.shared).await,
+            _ if !self.members().is_empty() => return Err(unimplemented("a second container in one VM, but in a pod,")),
+            (Kind::Pod(pod), _) => pod::sandbox(&self.vm_id, &config, task, plan.clone(), pod).await,
+            _ => create::alone(&self.vm_id, &config, task, plan.clone()).await,
+        };
+        if made.is_err() {
+            warn_if_failed(vm::release(&config.socket(), &self.vm_id).await);
+        }
+        made
     }
 
     pub async fn start(self: Arc<Self>, id: String) -> Result<u32> {
@@ -144,11 +167,13 @@ impl Sandbox {
 
         let _turn = self.turn.lock().await;
         self.member(&id)?;
-        shared.vm.release().await;
-        if container.plan.network_namespace.is_some() {
-            shared.network.leave().await;
+        if container.plan.kind.member().is_none() {
+            shared.vm.release().await;
+            if container.plan.network_namespace.is_some() {
+                shared.network.leave().await;
+            }
+            shared.holder.stop().await;
         }
-        shared.holder.stop().await;
         image::unmount(&container.bundle)?;
         self.members().remove(&id);
 
@@ -168,12 +193,12 @@ impl Sandbox {
         let finished = || not_found("process already finished");
         match container.first.state() {
             State::Stopped(_) => return Err(finished()),
-            State::Created if signal == 0 => return Ok(()),
-            State::Created => {
+            State::Running if !matches!(container.plan.kind, Kind::Pod(_)) => {}
+            _ if signal == 0 => return Ok(()),
+            _ => {
                 container.abandon(Abandoned::Killed(signal));
                 return Ok(());
             }
-            State::Running => {}
         }
         let sent = tokio::time::timeout(
             SIGNAL_TIMEOUT,
@@ -242,6 +267,10 @@ impl Sandbox {
 
 async fn start(container: &Container, Shared { vm, holder, network, disk, .. }: &Shared) -> Result<()> {
     ensure!(holder.namespace().exists(), "the holder of the container's network namespace was killed");
+    // The kubelet's /etc/hosts comes with a pod's first container, and a grant takes only the first.
+    if matches!(container.plan.kind, Kind::Pod(_)) {
+        return Ok(());
+    }
     tokio::time::timeout(NETWORK_TIMEOUT, network.update(vm))
         .await
         .context("the VM's agent does not answer")??;

@@ -14,7 +14,7 @@ use containerd_shim_protos::{
 use tcx_proto::agent::{Limits, Usage, WaitOom, request::Call, response::Answer};
 
 use super::{Member, Sandbox};
-use crate::{container::Container, spec};
+use crate::{container::Container, spec::{self, Kind}};
 
 /// Docker asks its containers in turn, so one that hangs must not hold up the rest.
 const USAGE_TIMEOUT: Duration = Duration::from_secs(5);
@@ -25,8 +25,17 @@ impl Sandbox {
     pub async fn update(self: Arc<Self>, id: String, resources_json: Vec<u8>) -> Result<()> {
         let Member { container, shared } = self.member(&id)?;
         let mut limits = container.limits.lock().await;
-        let new = spec::updated(limits.clone(), &resources_json)?;
-        shared.vm.sizes().require_room_for(&new)?;
+        let new = match container.plan.kind {
+            Kind::Alone => {
+                let new = spec::updated(limits.clone(), &resources_json)?;
+                shared.vm.sizes().require_room_for(&new).map(|()| new)?
+            }
+            Kind::Member(_) => {
+                let new = spec::updated_in_pod(limits.clone(), &resources_json)?;
+                shared.vm.sizes().require_room_in_pod(limits.memory_bytes, new.memory_bytes).map(|()| new)?
+            }
+            Kind::Pod(_) => return Ok(()),
+        };
         shared.vm.call(Call::Limit(Limits { container: id, ..new.clone() })).await?;
         *limits = new;
         Ok(())
@@ -35,6 +44,9 @@ impl Sandbox {
     /// In the form of cgroup v2, which is the guest's, whatever the host has.
     pub async fn metrics(&self, id: &str) -> Result<Metrics> {
         let Member { container, shared } = self.member(id)?;
+        if matches!(container.plan.kind, Kind::Pod(_)) {
+            return Ok(metrics(Usage::default()));
+        }
         let answer =
             tokio::time::timeout(USAGE_TIMEOUT, shared.vm.call(Call::Measure(container.first.id.clone())));
         match answer.await.context("the VM's agent does not answer")?? {

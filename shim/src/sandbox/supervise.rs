@@ -1,23 +1,32 @@
 //! Following a container to its end.
 
 use std::{
+    convert::Infallible,
+    fs,
+    future::pending,
     sync::Arc,
     time::{Duration, SystemTime},
 };
 
 use anyhow::{Result, bail, ensure};
 use containerd_shim_protos::{events::task::TaskExit, protobuf::MessageField};
-use tcx_proto::agent;
+use tcx_proto::agent::{self, request::Call};
+use tokio::task::JoinSet;
 
-use super::{Member, Sandbox};
+use super::{Member, Sandbox, warn_if_failed};
 use crate::{
     container::Abandoned,
+    copies::Copies,
     process::{Exit, KILLED, LOST, Process, State},
+    spec::Kind,
     stdio::Streams,
     vm::Vm,
 };
 
 const CLOSE_GRACE: Duration = Duration::from_secs(10);
+const REMOVAL_GRACE: Duration = Duration::from_secs(60);
+/// As much as the kubelet reads.
+const MAX_MESSAGE: usize = 4096;
 
 /// How a container ended, and what its user should be told.
 struct Ending {
@@ -27,8 +36,9 @@ struct Ending {
 
 /// The only place where a container becomes `Stopped`. By then its output is whole and closed, its
 /// disk is closed if it can be, and if the agent did not see it end, its VM is gone.
-pub async fn supervise(sandbox: Arc<Sandbox>, member: Member, streams: Streams) {
+pub async fn supervise(sandbox: Arc<Sandbox>, member: Member, streams: Streams, _shares: JoinSet<()>, copies: Copies) {
     let Member { container, shared } = &member;
+    let (is_pod, in_pod) = (matches!(container.plan.kind, Kind::Pod(_)), container.plan.kind.member());
     let outcome = tokio::select! {
         biased;
         reason = shared.vm.ended() => Err(lost(reason.into())),
@@ -37,16 +47,19 @@ pub async fn supervise(sandbox: Arc<Sandbox>, member: Member, streams: Streams) 
         }
         // Docker's last resort is to kill the pid that it was given.
         () = shared.holder.ended() => Err(Ending { status: KILLED, message: None }),
-        never = sandbox.watch_memory(&member) => match never {},
-        never = shared.network.follow(&shared.vm) => match never {},
-        never = shared.disk.keep_bounded(&shared.vm) => match never {},
-        exit = run(&shared.vm, &container.first, &streams) => exit.map_err(lost).map(|exit| {
+        never = tend(&member), if in_pod.is_none() => match never {},
+        never = sandbox.watch_memory(&member), if !is_pod => match never {},
+        never = copies.follow(&shared.vm) => match never {},
+        exit = run(&shared.vm, &container.first, &streams), if !is_pod => exit.map_err(lost).map(|exit| {
             sandbox.note_oom_kills(container, exit.oom_kills);
+            if let Some(path) = in_pod.and_then(|member| member.message.as_ref()).filter(|_| !exit.message.is_empty()) {
+                warn_if_failed(fs::write(path, &exit.message[..exit.message.len().min(MAX_MESSAGE)]).map_err(Into::into));
+            }
             Ending { status: exit.status, message: None }
         }),
     };
     let closed = close_disk(&member, outcome.is_ok()).await;
-    if outcome.is_err() {
+    if outcome.is_err() && (in_pod.is_none() || remove(&member).await.is_err()) {
         shared.vm.release().await;
     }
     let (Ok(Ending { status, message }) | Err(Ending { status, message })) = outcome;
@@ -59,7 +72,7 @@ pub async fn supervise(sandbox: Arc<Sandbox>, member: Member, streams: Streams) 
 
     container.end_execs().await;
 
-    let _turn = sandbox.turn.lock().await;
+    let turn = sandbox.turn.lock().await;
     let exit = Exit { status, at: SystemTime::now() };
     let before = container.first.state.send_replace(State::Stopped(exit));
     if before == State::Running || *container.abandoned.borrow() != Some(Abandoned::NeverRan) {
@@ -72,6 +85,26 @@ pub async fn supervise(sandbox: Arc<Sandbox>, member: Member, streams: Streams) 
             ..Default::default()
         });
     }
+    drop(turn);
+    if in_pod.is_some() {
+        // This fails only if the VM has gone, or hangs.
+        let _ = remove(&member).await;
+    }
+}
+
+/// What the sandbox as a whole needs.
+async fn tend(Member { container, shared }: &Member) -> Infallible {
+    tokio::select! {
+        never = shared.network.follow(&shared.vm) => never,
+        never = shared.disk.keep_bounded(&shared.vm) => never,
+        never = shared.network.forward(&shared.vm), if matches!(container.plan.kind, Kind::Pod(_)) => never,
+    }
+}
+
+/// Ends a pod's container, and frees what it had in the guest.
+async fn remove(Member { container, shared }: &Member) -> Result<()> {
+    let removed = shared.vm.call(Call::Delete(container.first.id.clone()));
+    tokio::time::timeout(REMOVAL_GRACE, removed).await?.map(drop)
 }
 
 /// A guest that saw its container end may take its time. One that has ignored a SIGKILL gets none.
@@ -82,7 +115,7 @@ async fn close_disk(Member { container, shared }: &Member, is_in_order: bool) ->
         {
             return;
         }
-        std::future::pending().await
+        pending().await
     };
     tokio::select! {
         biased;

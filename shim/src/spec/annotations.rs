@@ -10,7 +10,6 @@ const DISK: &str = "io.tcx.disk-mib";
 pub const DISPOSABLE: &str = "io.tcx.disposable";
 pub const MEMORY: &str = "io.katacontainers.config.hypervisor.default_memory";
 pub const VCPUS: &str = "io.katacontainers.config.hypervisor.default_vcpus";
-const POD_MEMBER: &str = "io.kubernetes.cri.container-type";
 
 const DEFAULT_DISK_MIB: u32 = 4096;
 
@@ -64,7 +63,6 @@ pub fn read(annotations: &BTreeMap<String, String>) -> Result<Annotations> {
             }
             MEMORY => sizes.memory_mib = number()?,
             VCPUS => sizes.vcpus = number()?,
-            POD_MEMBER => bail!("Kubernetes pods are not supported yet"),
             _ if name.starts_with("io.tcx.") => {
                 bail!("the annotation {name} is unknown; tcx has {GRANT}, {DISK} and {DISPOSABLE}")
             }

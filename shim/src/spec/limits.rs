@@ -12,6 +12,7 @@ use super::{
 
 /// The weight that a cgroup has anyway.
 const DEFAULT_SHARES: u64 = 1024;
+const MOST_SHARES: u64 = 262_144;
 const DEFAULT_PERIOD: u64 = 100_000;
 
 /// The guest's kernel, its agent, and the bounce buffers that hardware needs. They also take a twelfth of the limit.
@@ -21,6 +22,28 @@ const LEAST_VM_MIB: u64 = 192;
 /// `limits` after a `docker update`.
 pub fn updated(limits: Limits, resources_json: &[u8]) -> Result<Limits> {
     apply(limits, &serde_json::from_slice(resources_json).context("cannot understand the new limits")?)
+}
+
+/// The same for a container of a pod.
+pub fn updated_in_pod(limits: Limits, resources_json: &[u8]) -> Result<Limits> {
+    apply_in_pod(limits, &mut serde_json::from_slice(resources_json).context("cannot understand the new limits")?)
+}
+
+/// A pod's containers are weighed against each other. What the kubelet sets by itself of the node's
+/// processors, swap and huge pages is about no process of the guest.
+pub fn apply_in_pod(mut limits: Limits, resources: &mut Resources) -> Result<Limits> {
+    let Resources { cpu, rest, .. } = resources;
+    if cpu.shares != 0 {
+        limits.cpu_weight = 1 + (cpu.shares.clamp(2, MOST_SHARES) - 2) * 9999 / (MOST_SHARES - 2);
+    }
+    (cpu.shares, cpu.cpus, cpu.mems) = Default::default();
+    rest.remove("unified");
+    let pages = rest.remove("hugepageLimits").unwrap_or_default();
+    ensure!(
+        pages.as_array().into_iter().flatten().all(|pages| pages["limit"] == 0),
+        "the guest has no huge pages; leave out the hugepages limits"
+    );
+    apply(limits, resources)
 }
 
 /// In `resources`, zero leaves a limit as it is, and a negative one removes it.

@@ -4,6 +4,7 @@ mod annotations;
 mod limits;
 mod mounts;
 mod oci;
+mod pod;
 mod unsupported;
 
 use std::{collections::BTreeMap, path::PathBuf};
@@ -16,9 +17,10 @@ use tcx_proto::agent::Limits;
 use self::{annotations::Annotations, mounts::Mounts};
 pub use self::{
     annotations::{DISPOSABLE, Sizes},
-    limits::updated,
+    limits::{updated, updated_in_pod},
     mounts::{Bind, EtcFiles},
     oci::Hook,
+    pod::{Kind, MemberPlan, PodPlan},
 };
 
 /// Docker sets these in every container, and so does the guest.
@@ -27,6 +29,7 @@ const DEFAULT_SYSCTLS: [(&str, &str); 2] =
 
 #[derive(Debug)]
 pub struct Plan {
+    pub kind: Kind,
     /// Absolute, or relative to the bundle.
     pub root: PathBuf,
     pub request: ContainerRequest,
@@ -50,13 +53,27 @@ pub struct Plan {
 impl Plan {
     /// Refuses a spec that asks for anything that the plan cannot hold.
     pub fn parse(config_json: &[u8], id: &str) -> Result<Self> {
-        let spec: oci::Spec =
+        let mut spec: oci::Spec =
             serde_json::from_slice(config_json).context("cannot understand the container's OCI spec")?;
         let Annotations { sizes, grant, is_disposable } = annotations::read(&spec.annotations)?;
-        unsupported::refuse(&spec)?;
-        let limits = limits::apply(Limits::default(), &spec.linux.resources)?;
+        let kind = Kind::take(&mut spec, id)?;
+        let limits = match kind {
+            Kind::Alone => {
+                unsupported::refuse(&spec)?;
+                limits::apply(Limits::default(), &spec.linux.resources)?
+            }
+            Kind::Pod(_) => {
+                unsupported::refuse_in_sandbox(&spec)?;
+                spec.mounts.clear();
+                Limits::default()
+            }
+            Kind::Member(_) => {
+                unsupported::refuse_in_pod(&mut spec)?;
+                limits::apply_in_pod(Limits::default(), &mut spec.linux.resources)?
+            }
+        };
         let Mounts { etc, volumes, tmpfs, mut binds } = Mounts::sort(&spec.mounts)?;
-        let dockers_directory = etc.dockers_directory(id);
+        let dockers_directory = etc.dockers_directory(id).filter(|_| matches!(kind, Kind::Alone));
         dockers_directory.as_deref().map(unsupported::refuse_cgroup_parent).transpose()?;
         let ulimits = spec.ulimits();
 
@@ -77,6 +94,7 @@ impl Plan {
             init,
             sysctls,
             shares,
+            member: kind.member().map(|member| member.request.clone()),
             ..process.into()
         };
         let network = linux
@@ -84,6 +102,7 @@ impl Plan {
             .into_iter()
             .find(|namespace| namespace.kind == "network" && !namespace.path.is_empty());
         Ok(Self {
+            kind,
             root: root.path,
             request,
             seccomp: linux.seccomp,
@@ -101,6 +120,11 @@ impl Plan {
             is_disposable,
         })
     }
+}
+
+/// The id of the pod's sandbox, if this is the spec of a pod's container.
+pub fn sandbox_in(config_json: &[u8]) -> Option<String> {
+    pod::sandbox_of(&serde_json::from_slice::<oci::Spec>(config_json).ok()?.annotations).cloned()
 }
 
 /// A further process in a container.

@@ -79,8 +79,8 @@ impl Mounts {
         if let Some(option) = mount.options.iter().find(|option| !BIND_OPTIONS.contains(&option.as_str())) {
             bail!("a VM's bind mount ({path}) cannot be {option}; leave that option out");
         }
-        let is_writable = !mount.has("ro") && !mount.has("rro");
-        if is_writable && volume_name(&mount.source).is_some_and(is_anonymous) {
+        let is_writable = mount.is_writable();
+        if is_writable && (mount.is_images || volume_name(&mount.source).is_some_and(is_anonymous)) {
             self.volumes.push(path.into());
         } else {
             let bind = Bind { source: mount.source.clone(), is_writable, is_recursive: !mount.has("bind") };
@@ -111,7 +111,11 @@ impl Mount {
             && self.options == ["nosuid", "strictatime", "mode=755", "size=65536k"]
     }
 
-    fn has(&self, option: &str) -> bool {
+    pub fn is_writable(&self) -> bool {
+        !self.has("ro") && !self.has("rro")
+    }
+
+    pub fn has(&self, option: &str) -> bool {
         self.options.iter().any(|present| present == option)
     }
 }

@@ -93,6 +93,9 @@ pub struct Mount {
     pub kind: String,
     pub source: PathBuf,
     pub options: Vec<String>,
+    /// Whether containerd made it for a `VOLUME` of the image.
+    #[serde(skip)]
+    pub is_images: bool,
 }
 
 #[derive(Default, Deserialize)]

@@ -140,7 +140,7 @@ fn what_cannot_be_honoured_is_refused_with_its_reason() {
             json!("/k"),
             "hypervisor.kernel is not supported",
         ),
-        ("/annotations/io.kubernetes.cri.container-type", json!("sandbox"), "pods"),
+        ("/annotations/io.kubernetes.cri.container-type", json!("container"), "names no pod"),
     ];
     for (path, value, reason) in cases {
         let refusal = format!("{:#}", with(path, value).expect_err(reason));

@@ -19,6 +19,39 @@ pub fn refuse(spec: &Spec) -> Result<()> {
     unknown_fields(spec)
 }
 
+/// A pod's sandbox runs nothing, so only its namespaces count.
+pub fn refuse_in_sandbox(Spec { linux, .. }: &Spec) -> Result<()> {
+    let has = |kind| linux.namespaces.iter().any(|namespace| namespace.kind == kind);
+    for (kind, field) in [("network", "hostNetwork"), ("pid", "hostPID"), ("ipc", "hostIPC")] {
+        ensure!(has(kind), "a VM cannot share the node's {kind} namespace; leave out {field}");
+    }
+    ensure!(!has("user"), "user namespaces are not supported; leave out hostUsers, as the VM keeps the pod from the node's users");
+    Ok(())
+}
+
+pub fn refuse_in_pod(spec: &mut Spec) -> Result<()> {
+    refuse_in_sandbox(spec)?;
+    ensure!(
+        !spec.mounts.iter().any(|mount| mount.kind == "sysfs" && mount.is_writable()),
+        "a privileged container is not supported: a VM has none of the node's devices; add the capabilities that it needs"
+    );
+    ensure!(
+        spec.linux.devices.is_empty(),
+        "a VM cannot use the node's devices; leave out volumeDevices and the device's resource"
+    );
+    ensure!(
+        matches!(spec.process.apparmor_profile.as_str(), "" | "cri-containerd.apparmor.d" | "unconfined"),
+        "the guest has no AppArmor; leave out appArmorProfile"
+    );
+    ensure!(
+        spec.hooks.prestart.is_empty() && spec.hooks.create_runtime.is_empty(),
+        "a pod's container has no process on the node for an OCI hook to work on; leave out what adds the hook"
+    );
+    // It ranks the node's processes.
+    spec.process.rest.remove("oomScoreAdj");
+    unknown_fields(spec)
+}
+
 /// The spec cannot show this, as it always has a cgroup, which may be the daemon's choice.
 pub fn refuse_cgroup_parent(dockers_directory: &Path) -> Result<()> {
     let config = std::fs::read(dockers_directory.join("hostconfig.json")).unwrap_or_default();
