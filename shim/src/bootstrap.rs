@@ -34,7 +34,8 @@ use containerd_shim_protos::{
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::{
-    RUNTIME, config::Config, events::Events, image, process::KILLED, sandbox::Sandbox, service::Service, spec, vm,
+    RUNTIME, config::Config, events::Events, image, process::KILLED, sandbox::Sandbox, service::Service,
+    spec, vm,
 };
 
 pub const SERVE: &str = "serve";
@@ -54,7 +55,8 @@ pub fn start(flags: &Flags) -> Result<()> {
     ensure!(UnixStream::connect(&socket).is_err(), "container {} has a shim already", flags.id);
     remove_socket(&socket)?;
     fs::create_dir_all(socket.parent().unwrap_or(&socket))?;
-    let listener = UnixListener::bind(&socket).with_context(|| format!("cannot listen on {}", socket.display()))?;
+    let listener =
+        UnixListener::bind(&socket).with_context(|| format!("cannot listen on {}", socket.display()))?;
 
     // Neither a missing nor a stalled reader of the log may stop the shim.
     let log = File::options().read(true).write(true).custom_flags(libc::O_NONBLOCK).open("log");

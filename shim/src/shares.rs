@@ -41,7 +41,11 @@ impl Shares {
             let (ours, servers) = tokio::io::duplex(MAX_MESSAGE as usize);
             let ((replies, requests), vm) = (tokio::io::split(ours), vm.clone());
             tasks.spawn(share.serve(servers));
-            let share = Some(open::Share { granted_as: granted_as.into(), container: container.into(), path: path.clone() });
+            let share = Some(open::Share {
+                granted_as: granted_as.into(),
+                container: container.into(),
+                path: path.clone(),
+            });
             tasks.spawn(async move {
                 if let Err(error) =
                     vm.join(Open { share, ..Open::default() }, &Endpoint::new(replies, requests)).await

@@ -51,14 +51,19 @@ pub async fn release(socket: &Path, id: &str) -> Result<()> {
 impl Vm {
     /// A booted, attested VM, which ends with this process at the latest. The agent is called as
     /// `owner`, or else as the host. With no `cgroup`, it runs in the Host Service's.
-    pub async fn acquire(socket: &Path, id: &str, sizes: Sizes, cgroup: &str, owner: Option<&Identity>) -> Result<Self> {
+    pub async fn acquire(
+        socket: &Path,
+        id: &str,
+        sizes: Sizes,
+        cgroup: &str,
+        owner: Option<&Identity>,
+    ) -> Result<Self> {
         let request = AcquireRequest {
             id: id.into(),
             memory_mib: sizes.memory_mib,
             vcpus: sizes.vcpus,
             end_with_caller: true,
-cgroup: cgroup.into(),
-
+            cgroup: cgroup.into(),
         };
         // The Host Service's boot timeout is the deadline.
         let acquired = host::local(socket)

@@ -11,8 +11,12 @@ use anyhow::{Context, Result, ensure};
 use tcx_policy::pod::Scratch;
 
 const EMPTY_DIR: &str = "kubernetes.io~empty-dir";
-const COPIED: [&str; 4] =
-    ["kubernetes.io~configmap", "kubernetes.io~secret", "kubernetes.io~projected", "kubernetes.io~downward-api"];
+const COPIED: [&str; 4] = [
+    "kubernetes.io~configmap",
+    "kubernetes.io~secret",
+    "kubernetes.io~projected",
+    "kubernetes.io~downward-api",
+];
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Volume {
@@ -42,7 +46,10 @@ impl Volume {
         }
         let (own, space) = (fs::metadata(&whole)?, rustix::fs::statfs(&whole)?);
         let is_mount = own.dev() != fs::metadata(whole.join(".."))?.dev();
-        ensure!(!is_mount || space.f_type == libc::TMPFS_MAGIC, "the guest has no huge pages; use another medium");
+        ensure!(
+            !is_mount || space.f_type == libc::TMPFS_MAGIC,
+            "the guest has no huge pages; use another medium"
+        );
         let sub_path = find(&whole, &fs::metadata(source)?)?.context("its subPath is not in its volume")?;
         Ok(Some(Self::Scratch(Scratch {
             volume: name.parse()?,
@@ -76,18 +83,38 @@ mod tests {
     fn a_volume_is_known_by_its_place() {
         let home = tempfile::tempdir().unwrap();
         let pod = home.path().join("pods/uid");
-        for directory in ["volumes/kubernetes.io~empty-dir/work/a/b", "volumes/kubernetes.io~secret/key", "volume-subpaths/work/app"] {
+        for directory in [
+            "volumes/kubernetes.io~empty-dir/work/a/b",
+            "volumes/kubernetes.io~secret/key",
+            "volume-subpaths/work/app",
+        ] {
             fs::create_dir_all(pod.join(directory)).unwrap();
         }
-        std::os::unix::fs::symlink(pod.join("volumes/kubernetes.io~empty-dir/work/a/b"), pod.join("volume-subpaths/work/app/0")).unwrap();
+        std::os::unix::fs::symlink(
+            pod.join("volumes/kubernetes.io~empty-dir/work/a/b"),
+            pod.join("volume-subpaths/work/app/0"),
+        )
+        .unwrap();
         let at = |path: &str| Volume::at(&pod.join(path), true).unwrap();
         let scratch = |sub_path: &str| {
-            Some(Volume::Scratch(Scratch { volume: "work".parse().unwrap(), sub_path: sub_path.into(), read_only: true, memory: None, group: None }))
+            Some(Volume::Scratch(Scratch {
+                volume: "work".parse().unwrap(),
+                sub_path: sub_path.into(),
+                read_only: true,
+                memory: None,
+                group: None,
+            }))
         };
         assert_eq!(at("volumes/kubernetes.io~empty-dir/work"), scratch(""));
         assert_eq!(at("volume-subpaths/work/app/0"), scratch("a/b"));
-        assert_eq!([at("volumes/kubernetes.io~secret/key"), at("volume-subpaths/key/app/1")], [Some(Volume::Copied), Some(Volume::Copied)]);
+        assert_eq!(
+            [at("volumes/kubernetes.io~secret/key"), at("volume-subpaths/key/app/1")],
+            [Some(Volume::Copied), Some(Volume::Copied)]
+        );
         assert_eq!(at("containers/app/1f"), Some(Volume::Message));
-        assert_eq!([at("volumes/kubernetes.io~nfs/data"), at("volume-subpaths/data/app/2"), at("etc-hosts")], [None, None, None]);
+        assert_eq!(
+            [at("volumes/kubernetes.io~nfs/data"), at("volume-subpaths/data/app/2"), at("etc-hosts")],
+            [None, None, None]
+        );
     }
 }

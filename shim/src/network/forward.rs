@@ -7,6 +7,7 @@ use anyhow::{Context, Result, ensure};
 use tcx_proto::{agent::Open, ports::POD_CONSOLE};
 use tcx_transport::stream::Endpoint;
 use tokio::{
+    io::AsyncWriteExt,
     net::{TcpListener, TcpStream},
     task::JoinSet,
 };
@@ -16,6 +17,7 @@ use crate::vm::Vm;
 
 /// After a failure to accept, which is most likely for want of descriptors.
 const PAUSE: Duration = Duration::from_millis(100);
+const LINGER: Duration = Duration::from_secs(5);
 
 pub async fn relay(vm: &Arc<Vm>, namespace: &Arc<Namespace>) -> Result<()> {
     let listener = namespace.inside(|| std::net::TcpListener::bind((Ipv4Addr::LOCALHOST, POD_CONSOLE)))?;
@@ -46,10 +48,14 @@ fn redirect(namespace: &Namespace) -> Result<()> {
 
 async fn carry(vm: Arc<Vm>, mut connection: TcpStream) -> Result<()> {
     connection.set_nodelay(true)?;
-    let port = rustix::net::sockopt::ip_original_dst(&connection).map_or(POD_CONSOLE, |address| address.port());
+    let port =
+        rustix::net::sockopt::ip_original_dst(&connection).map_or(POD_CONSOLE, |address| address.port());
     if port == POD_CONSOLE {
         // Either end may just hang up.
         let _ = tokio::io::copy_bidirectional(&mut connection, &mut vm.dial_owners_port().await?).await;
+        // Unread data would reset the connection, and kubectl then drops all its others.
+        connection.shutdown().await?;
+        let _ = tokio::time::timeout(LINGER, tokio::io::copy(&mut connection, &mut tokio::io::sink())).await;
         return Ok(());
     }
     let (reader, writer) = connection.into_split();

@@ -66,7 +66,9 @@ impl Network {
     /// A pod's come with its containers.
     pub fn add_files(&self, more: &EtcFiles) {
         self.files.send_modify(|EtcFiles { resolv_conf, hosts, hostname }| {
-            for (file, more) in [(resolv_conf, &more.resolv_conf), (hosts, &more.hosts), (hostname, &more.hostname)] {
+            for (file, more) in
+                [(resolv_conf, &more.resolv_conf), (hosts, &more.hosts), (hostname, &more.hostname)]
+            {
                 *file = more.clone().or(file.take());
             }
         });

@@ -103,11 +103,20 @@ pub async fn alone(vm_id: &str, config: &Config, task: &CreateTaskRequest, plan:
 }
 
 pub fn paths(task: &CreateTaskRequest) -> Paths {
-    Paths { stdin: task.stdin.clone(), stdout: task.stdout.clone(), stderr: task.stderr.clone(), terminal: task.terminal }
+    Paths {
+        stdin: task.stdin.clone(),
+        stdout: task.stdout.clone(),
+        stderr: task.stderr.clone(),
+        terminal: task.terminal,
+    }
 }
 
 /// An ordinary image's layers, and their disks.
-pub async fn convert(config: &Config, bundle: &Path, root: &Path) -> Result<(Vec<tcx_layer::Layer>, Vec<Layer>)> {
+pub async fn convert(
+    config: &Config,
+    bundle: &Path,
+    root: &Path,
+) -> Result<(Vec<tcx_layer::Layer>, Vec<Layer>)> {
     let converted = image::convert(config.layer_cache(), bundle.into(), root.into()).await?;
     let with_disk = |(layer, path): (tcx_layer::Layer, std::path::PathBuf)| {
         let disk = Layer { digest: layer.digest.to_string(), path: path.display().to_string() };
@@ -130,7 +139,12 @@ pub async fn bind(vm: &Vm, selector: Selector, (disk, lun): (&Disk, u32), labels
 
 impl Workload {
     pub fn sealed(sealed: &Sealed, plan: &Plan) -> Self {
-        Self { manifest: sealed.manifest.clone(), key: None, request: plan.request.clone(), disks: sealed.disks() }
+        Self {
+            manifest: sealed.manifest.clone(),
+            key: None,
+            request: plan.request.clone(),
+            disks: sealed.disks(),
+        }
     }
 
     /// `create` has the rest of the call.
@@ -162,7 +176,8 @@ async fn local(
 ) -> Result<(Selector, Workload)> {
     let (layers, disks) = convert(config, bundle, root).await?;
     let one_off = owner.one_off(layers, plan.request.clone(), plan.seccomp.clone())?;
-    let workload = Workload { manifest: one_off.manifest, key: Some(one_off.key), request: one_off.request, disks };
+    let workload =
+        Workload { manifest: one_off.manifest, key: Some(one_off.key), request: one_off.request, disks };
     Ok((one_off.selector, workload))
 }
 

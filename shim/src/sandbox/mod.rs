@@ -96,8 +96,10 @@ impl Sandbox {
     pub async fn create(self: Arc<Self>, request: CreateTaskRequest) -> Result<u32> {
         let _turn = self.turn.lock().await;
         ensure!(self.member(&request.id).is_err(), "container {} exists already", request.id);
-        let Made { container, shared, streams, shares, copies } =
-            self.make(&request).await.inspect_err(|_| warn_if_failed(image::unmount(request.bundle.as_ref())))?;
+        let Made { container, shared, streams, shares, copies } = self
+            .make(&request)
+            .await
+            .inspect_err(|_| warn_if_failed(image::unmount(request.bundle.as_ref())))?;
         let pid = container.pid;
         let member = Member { container: Arc::new(container), shared };
         self.members().insert(request.id.clone(), member.clone());
@@ -114,7 +116,8 @@ impl Sandbox {
             return Err(unimplemented("restoring a checkpoint"));
         }
         let config = Config::load()?;
-        let spec = fs::read(Path::new(&task.bundle).join("config.json")).context("cannot read the bundle's config.json")?;
+        let spec = fs::read(Path::new(&task.bundle).join("config.json"))
+            .context("cannot read the bundle's config.json")?;
         let mut plan = Plan::parse(&spec, &task.id)?;
         (plan.request.stdin, plan.request.terminal) = (!task.stdin.is_empty(), task.terminal);
         let pod = plan.kind.member().map(|member| self.member(&member.sandbox)).transpose()?;
@@ -122,8 +125,12 @@ impl Sandbox {
 
         let plan = Arc::new(plan);
         let made = match (&plan.kind, pod) {
-            (Kind::Member(member), Some(pod)) => return pod::member(&config, task, plan.clone(), member, pod.shared).await,
-            _ if !self.members().is_empty() => return Err(unimplemented("a second container in one VM, but in a pod,")),
+            (Kind::Member(member), Some(pod)) => {
+                return pod::member(&config, task, plan.clone(), member, pod.shared).await;
+            }
+            _ if !self.members().is_empty() => {
+                return Err(unimplemented("a second container in one VM, but in a pod,"));
+            }
             (Kind::Pod(pod), _) => pod::sandbox(&self.vm_id, &config, task, plan.clone(), pod).await,
             _ => create::alone(&self.vm_id, &config, task, plan.clone()).await,
         };

@@ -51,15 +51,26 @@ impl Options {
     fn of(task: &CreateTaskRequest) -> Result<Self> {
         let fields = Empty::parse_from_bytes(&task.options.value)?;
         let body = match fields.unknown_fields().get(3) {
-            Some(UnknownValueRef::LengthDelimited(body)) if task.options.type_url.contains("runtimeoptions") => body,
+            Some(UnknownValueRef::LengthDelimited(body))
+                if task.options.type_url.contains("runtimeoptions") =>
+            {
+                body
+            }
             _ => &[],
         };
-        toml::from_slice(body).context("cannot understand the runtime's options in containerd's configuration")
+        toml::from_slice(body)
+            .context("cannot understand the runtime's options in containerd's configuration")
     }
 }
 
 /// After a failure, the caller releases the VM.
-pub async fn sandbox(vm_id: &str, config: &Config, task: &CreateTaskRequest, plan: Arc<Plan>, pod: &PodPlan) -> Result<Made> {
+pub async fn sandbox(
+    vm_id: &str,
+    config: &Config,
+    task: &CreateTaskRequest,
+    plan: Arc<Plan>,
+    pod: &PodPlan,
+) -> Result<Made> {
     let (owner, selector) = match (Options::of(task)?.local, &plan.grant) {
         (false, Some(grant)) => {
             let stored = Stored { grant: grant.clone(), ..Stored::default() };
@@ -73,7 +84,9 @@ pub async fn sandbox(vm_id: &str, config: &Config, task: &CreateTaskRequest, pla
             let selector = owner.open_pod()?;
             (Some(owner), selector)
         }
-        (true, Some(_)) => bail!("the pod names a grant, and its class runs it in local mode; use runtimeClassName: tcx"),
+        (true, Some(_)) => {
+            bail!("the pod names a grant, and its class runs it in local mode; use runtimeClassName: tcx")
+        }
     };
     let sizes = pod.sizes(plan.sizes, cgroup::parents_memory_limit(&pod.cgroup))?;
     let disk = Disk::prepare(&plan, &config.state_dir)?;
@@ -86,7 +99,12 @@ pub async fn sandbox(vm_id: &str, config: &Config, task: &CreateTaskRequest, pla
     let lun = vm.attach_disks(Vec::new(), disk.path()).await?.writable_lun;
     create::bind(&vm, selector, (&disk, lun), Labels { pod: pod.name.clone(), ..Labels::default() }).await?;
 
-    let container = Container::new(task.bundle.clone().into(), plan.clone(), holder.pid, Process::new(&task.id, "", paths, holds));
+    let container = Container::new(
+        task.bundle.clone().into(),
+        plan.clone(),
+        holder.pid,
+        Process::new(&task.id, "", paths, holds),
+    );
     let shared = Arc::new(Shared { vm, holder, network, disk, owner });
     Ok(Made { container, shared, streams, shares: Default::default(), copies: Copies::default() })
 }
@@ -115,11 +133,19 @@ pub async fn member(
             (Workload::sealed(sealed, &plan), Vec::new())
         }
         Some(owner) => {
-            ensure!(sealed.is_none(), "a sealed image needs a grant; apply the YAML that `tcx grant -f FILE` prints");
+            ensure!(
+                sealed.is_none(),
+                "a sealed image needs a grant; apply the YAML that `tcx grant -f FILE` prints"
+            );
             let (layers, disks) = create::convert(config, bundle, &root).await?;
             let terms = (member.name.clone(), member.own_terms());
             let brought = owner.bring_member(layers, plan.request.clone(), plan.seccomp.clone(), terms)?;
-            let workload = Workload { manifest: brought.manifest, key: Some(brought.key), request: brought.request, disks };
+            let workload = Workload {
+                manifest: brought.manifest,
+                key: Some(brought.key),
+                request: brought.request,
+                disks,
+            };
             (workload, serde_json::to_vec(&brought.terms)?)
         }
     };
@@ -127,13 +153,25 @@ pub async fn member(
     let vm = &shared.vm;
     let layer_luns = vm.attach_disks(workload.disks.clone(), String::new()).await?.layer_luns;
     let shares = shares.serve(vm, member.name.as_str(), &task.id);
-    let create = Create { container: task.id.clone(), granted_as: member.name.to_string(), layer_luns, terms, fills, ..Create::default() };
+    let create = Create {
+        container: task.id.clone(),
+        granted_as: member.name.to_string(),
+        layer_luns,
+        terms,
+        fills,
+        ..Create::default()
+    };
     if let Err(error) = workload.create(vm, create, &plan).await {
         let id = ProcessId { container: task.id.clone(), process: String::new() };
         warn_if_failed(vm.call(Call::Delete(id)).await.map(drop));
         return Err(error);
     }
     shared.network.add_files(&plan.etc);
-    let container = Container::new(bundle.into(), plan.clone(), shared.holder.pid, Process::new(&task.id, "", paths, holds));
+    let container = Container::new(
+        bundle.into(),
+        plan.clone(),
+        shared.holder.pid,
+        Process::new(&task.id, "", paths, holds),
+    );
     Ok(Made { container, shared, streams, shares, copies })
 }

@@ -14,7 +14,10 @@ use containerd_shim_protos::{
 use tcx_proto::agent::{Limits, Usage, WaitOom, request::Call, response::Answer};
 
 use super::{Member, Sandbox};
-use crate::{container::Container, spec::{self, Kind}};
+use crate::{
+    container::Container,
+    spec::{self, Kind},
+};
 
 /// Docker asks its containers in turn, so one that hangs must not hold up the rest.
 const USAGE_TIMEOUT: Duration = Duration::from_secs(5);

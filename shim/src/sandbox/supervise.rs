@@ -36,7 +36,13 @@ struct Ending {
 
 /// The only place where a container becomes `Stopped`. By then its output is whole and closed, its
 /// disk is closed if it can be, and if the agent did not see it end, its VM is gone.
-pub async fn supervise(sandbox: Arc<Sandbox>, member: Member, streams: Streams, _shares: JoinSet<()>, copies: Copies) {
+pub async fn supervise(
+    sandbox: Arc<Sandbox>,
+    member: Member,
+    streams: Streams,
+    _shares: JoinSet<()>,
+    copies: Copies,
+) {
     let Member { container, shared } = &member;
     let (is_pod, in_pod) = (matches!(container.plan.kind, Kind::Pod(_)), container.plan.kind.member());
     let outcome = tokio::select! {

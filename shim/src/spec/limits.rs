@@ -26,7 +26,10 @@ pub fn updated(limits: Limits, resources_json: &[u8]) -> Result<Limits> {
 
 /// The same for a container of a pod.
 pub fn updated_in_pod(limits: Limits, resources_json: &[u8]) -> Result<Limits> {
-    apply_in_pod(limits, &mut serde_json::from_slice(resources_json).context("cannot understand the new limits")?)
+    apply_in_pod(
+        limits,
+        &mut serde_json::from_slice(resources_json).context("cannot understand the new limits")?,
+    )
 }
 
 /// A pod's containers are weighed against each other. What the kubelet sets by itself of the node's

@@ -1,6 +1,9 @@
 //! What containerd's CRI plug-in says of a pod and of its containers.
 
-use std::{collections::BTreeMap, path::PathBuf};
+use std::{
+    collections::BTreeMap,
+    path::{Path, PathBuf},
+};
 
 use anyhow::{Context, Result, ensure};
 use tcx_pki::{Digest, Name};
@@ -69,7 +72,13 @@ impl Kind {
             "" => Ok(Self::Alone),
             "sandbox" => Ok(Self::Pod(PodPlan {
                 name: format!("{}/{}", get("sandbox-namespace"), get("sandbox-name")),
-                cgroup: spec.linux.rest.get("cgroupsPath").and_then(|path| path.as_str()).unwrap_or("").into(),
+                cgroup: spec
+                    .linux
+                    .rest
+                    .get("cgroupsPath")
+                    .and_then(|path| path.as_str())
+                    .unwrap_or("")
+                    .into(),
                 memory_bytes: number("sandbox-memory"),
                 vcpus: (number("sandbox-cpu-quota").div_ceil(number("sandbox-cpu-period").max(1)))
                     .max(number("sandbox-cpu-shares").div_ceil(1024)),
@@ -125,7 +134,8 @@ impl Sizes {
 impl MemberPlan {
     fn take(spec: &mut Spec, id: &str, sandbox: String, name: Name) -> Result<Self> {
         let read_only_paths = spec.linux.rest.remove("readonlyPaths").unwrap_or_default();
-        let shares_pids = spec.linux.namespaces.iter().any(|space| space.kind == "pid" && !space.path.is_empty());
+        let shares_pids =
+            spec.linux.namespaces.iter().any(|space| space.kind == "pid" && !space.path.is_empty());
         let mut plan = Self {
             sandbox,
             name,
@@ -143,8 +153,12 @@ impl MemberPlan {
 
     /// Gives back one that is not special to a pod.
     fn take_mount(&mut self, mut mount: Mount, id: &str) -> Result<Option<Mount>> {
-        let path = mount.destination.trim_end_matches('/').to_owned();
-        let volume = Volume::at(&mount.source, !mount.is_writable()).with_context(|| format!("cannot mount {path}"))?;
+        // As a grant spells it.
+        mount.destination =
+            Path::new("/").join(&mount.destination).iter().collect::<PathBuf>().to_string_lossy().into();
+        let path = mount.destination.clone();
+        let volume = Volume::at(&mount.source, !mount.is_writable())
+            .with_context(|| format!("cannot mount {path}"))?;
         match volume {
             Some(_) if mount.has("rshared") => return Ok(Some(mount)),
             Some(Volume::Scratch(scratch)) => drop(self.request.scratch.insert(path, scratch)),
@@ -156,7 +170,10 @@ impl MemberPlan {
             // The guest has one of its own for the pod.
             None if mount.source.ends_with(format!("sandboxes/{}/shm", self.sandbox)) => {}
             None => {
-                mount.is_images = mount.source.parent().is_some_and(|all| all.ends_with(format!("containers/{id}/volumes")));
+                mount.is_images = mount
+                    .source
+                    .parent()
+                    .is_some_and(|all| all.ends_with(format!("containers/{id}/volumes")));
                 return Ok(Some(mount));
             }
         }
@@ -186,7 +203,8 @@ mod tests {
     #[test]
     fn a_pods_vm_holds_its_limits_and_fits_its_cgroup() {
         let memory = |limits: u64, annotation, allowed: Option<u64>| {
-            let pod = PodPlan { name: String::new(), cgroup: String::new(), memory_bytes: limits << 20, vcpus: 0 };
+            let pod =
+                PodPlan { name: String::new(), cgroup: String::new(), memory_bytes: limits << 20, vcpus: 0 };
             let asked = Sizes { memory_mib: annotation, vcpus: 0, disk_mib: 4096 };
             pod.sizes(asked, allowed.map(|mib| mib << 20)).ok().map(|sizes| sizes.memory_mib)
         };

@@ -25,7 +25,10 @@ pub fn refuse_in_sandbox(Spec { linux, .. }: &Spec) -> Result<()> {
     for (kind, field) in [("network", "hostNetwork"), ("pid", "hostPID"), ("ipc", "hostIPC")] {
         ensure!(has(kind), "a VM cannot share the node's {kind} namespace; leave out {field}");
     }
-    ensure!(!has("user"), "user namespaces are not supported; leave out hostUsers, as the VM keeps the pod from the node's users");
+    ensure!(
+        !has("user"),
+        "user namespaces are not supported; leave out hostUsers, as the VM keeps the pod from the node's users"
+    );
     Ok(())
 }
 
