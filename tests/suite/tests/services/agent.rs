@@ -277,7 +277,7 @@ async fn the_host_serves_only_the_shares_that_the_grant_names() {
         Scene::with(|terms| terms.containers[0].shares = [("/in".into(), Default::default())].into()).await;
     let mut host = scene.bind(scene.image.selector(None)).await.unwrap().as_host().await;
     let share = |path: &str| Open {
-        share: Some(Share { granted_as: String::new(), path: path.into() }),
+        share: Some(Share { path: path.into(), ..Share::default() }),
         ..Open::default()
     };
     refused(host.open(share("/bin")).await, Code::NotGranted, "(shares)");

@@ -10,16 +10,28 @@ use async_trait::async_trait;
 use tcx_agent::{Image, Machine, Pipes, Process};
 use tcx_pki::{Digest, Result, Secret};
 use tcx_policy::Plan;
-use tcx_proto::agent::{Configure, Limits, Usage};
+use tcx_proto::agent::{Configure, Fill, Limits, Usage};
+use tcx_transport::Io;
 use tokio::io::DuplexStream;
 
 #[derive(Clone, Default)]
-pub struct Recorder(Arc<Mutex<Vec<String>>>);
+pub struct Recorder {
+    effects: Arc<Mutex<Vec<String>>>,
+    /// Of each container that was created.
+    statuses: Arc<Mutex<Vec<Option<u32>>>>,
+    /// Which of them this is, as a process.
+    container: usize,
+}
 
 impl Recorder {
     /// What has happened since the last call.
     pub fn take(&self) -> Vec<String> {
-        std::mem::take(&mut self.0.lock().unwrap())
+        std::mem::take(&mut self.effects.lock().unwrap())
+    }
+
+    /// Ends the container that was created last.
+    pub fn end_last(&self, status: u32) {
+        *self.statuses.lock().unwrap().last_mut().unwrap() = Some(status);
     }
 
     fn printing_environment(&self, plan: &Plan) -> (Box<dyn Process>, Pipes) {
@@ -33,7 +45,7 @@ impl Recorder {
     }
 
     fn note(&self, effect: impl Into<String>) -> Result<()> {
-        self.0.lock().unwrap().push(effect.into());
+        self.effects.lock().unwrap().push(effect.into());
         Ok(())
     }
 }
@@ -64,13 +76,20 @@ impl Machine for Recorder {
         self.note("configure")
     }
 
+    async fn connect(&self, port: u16) -> Result<Box<dyn Io>> {
+        self.note(format!("connect {port}"))?;
+        Ok(Box::new(tokio::io::duplex(1).0))
+    }
+
     async fn create(&self, image: Image<'_>, plan: &Plan, _: bool) -> Result<(Box<dyn Process>, Pipes)> {
         self.note(format!(
             "create {} with {} keys",
             plan.args.join(" "),
             image.keys.iter().flatten().count()
         ))?;
-        Ok(self.printing_environment(plan))
+        let mut statuses = self.statuses.lock().unwrap();
+        statuses.push(None);
+        Ok(Self { container: statuses.len() - 1, ..self.clone() }.printing_environment(plan))
     }
 }
 
@@ -82,6 +101,18 @@ impl Process for Recorder {
 
     async fn wait(&self) -> u32 {
         0
+    }
+
+    fn status(&self) -> Option<u32> {
+        self.statuses.lock().unwrap()[self.container]
+    }
+
+    fn fill(&self, Fill { path, files, .. }: &Fill) -> Result<()> {
+        files.iter().try_for_each(|file| self.note(format!("fill {path}/{} {:o} {}", file.name, file.mode, file.user)))
+    }
+
+    async fn message(&self) -> Vec<u8> {
+        b"last words".into()
     }
 
     fn kill(&self, signal: u32, _: bool) -> Result<()> {

@@ -2,6 +2,7 @@
 
 mod host;
 mod machine;
+pub mod pod;
 mod vm;
 
 use std::{
