@@ -132,6 +132,8 @@ test_refused_yaml_pushes_and_grants_nothing() {
     assert_contains "$(grep '^shop.yaml:47: ' said)" '--allow volume/www'
 
     shop fine >shop.yaml
+    tcx --home stranger enrol "$(tcx-deploy token owner pod-stranger)"
+    refused "shop.yaml:28: $REGISTRY/fine was sealed by owner tenant" "${grant[@]}" --home stranger
     refused 'would have expired already' "${grant[@]}" --expires 2001-01-01
     refused 'volume/www matches nothing' "${grant[@]}" --allow volume/www
     shop fine | sed "s/hello/$(printf '%0100000d' 0 | tr 0 a)/; s/greeting: \(.*\)}/a: \&a \1, b: *a, c: *a}/" >shop.yaml

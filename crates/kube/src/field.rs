@@ -114,7 +114,7 @@ impl<'a> Field<'a> {
         };
         number
             .filter(|number| *number <= most)
-            .or_else(|| self.mistyped(&format!("a whole number from 0 to {most}")))
+            .or_else(|| self.mistyped(&format!("a whole number from 0 to {most}, without quotes")))
     }
 
     /// Refuses every field but these, which are between spaces: it might affect the container.

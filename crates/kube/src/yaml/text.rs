@@ -22,5 +22,6 @@ pub fn decode(bytes: &[u8]) -> Result<String, Fault> {
     if let Some((before, _)) = text.split_once('\0') {
         return Err((before.split('\n').count(), "YAML holds no NUL; save the file as UTF-8".into()));
     }
-    Ok(text.trim_start_matches('\u{feff}').lines().flat_map(|line| [line, "\n"]).collect())
+    let lines = text.trim_start_matches('\u{feff}').lines().flat_map(|line| line.split('\r'));
+    Ok(lines.flat_map(|line| [line, "\n"]).collect())
 }

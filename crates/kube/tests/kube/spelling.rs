@@ -40,6 +40,7 @@ fn crlf_a_byte_order_mark_comments_anchors_and_empty_documents_give_the_same_gra
     assert_eq!(granted(wide, "").id(), plain.id());
     for (name, yaml) in [
         ("CRLF", SHOP.replace('\n', "\r\n")),
+        ("CR", SHOP.replace('\n', "\r")),
         ("a mark", format!("\u{feff}{SHOP}")),
         ("comments", commented(SHOP)),
         ("anchors", anchored()),
