@@ -142,46 +142,56 @@ test_refused_yaml_pushes_and_grants_nothing() {
     assert_eq '' "$(tags untouched)"
 }
 
-# edited NAME REASON FILTER: the cluster changes granted.json with jq, and the pod is refused.
+# edited NAME FILTER: the cluster changes granted.json with jq, and makes the pod NAME of it.
 edited() {
-    echo "-- $1"
-    jq --arg name "$1" --arg other "$REGISTRY/other" \
-        "def map: .items[0]; def pod: .items[1]; def app: pod.spec.containers[0]; pod.metadata.name = \$name | $3" \
-        granted.json | apply
-    await_described "$1" "$2"
-    [[ $(field "pod/$1" '.status.conditions[?(@.type=="Ready")].status') != True ]] || fail "$1 became ready"
-    kubectl delete pod "$1" --grace-period 1 >/dev/null
+    jq --arg name "$1" --arg other "$REGISTRY/other" "def settings: .items[0]; def pod: .items[1];
+        def named(\$name): pod.spec.containers[] | select(.name == \$name);
+        pod.metadata.name = \$name | $2" granted.json | apply
 }
 
+# await_refusal POD CONTAINER REASON: it is that container's, and `kubectl describe` gives it.
+await_refusal() {
+    slowly prints "$3" field "pod/$1" ".status.containerStatuses[?(@.name==\"$2\")]..message"
+    await_described "$1" "$3"
+}
+
+# Each container is edited in one way, so that one VM does for most.
 full_each_edit_of_a_granted_pod_is_refused_with_its_reason() {
     sealed app
     sealed other
-    tcx grant -f - >granted.json <<END
-{"apiVersion": "v1", "kind": "List", "items": [
-  {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "app"}, "data": {"mode": "safe"}},
-  {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "intact"}, "spec": {
-    "initContainers": [{"name": "first", "image": "$REGISTRY/app", "args": ["true"]}],
-    "containers": [{
-      "name": "app", "image": "$REGISTRY/app", "args": ["sleep", "3600"], "env": [{"name": "A", "value": "1"}],
-      "volumeMounts": [{"name": "app", "mountPath": "/etc/app"}]
-    }],
-    "volumes": [{"name": "app", "configMap": {"name": "app"}}]
-  }}
-]}
-END
-    apply <granted.json
-    ready intact
-    kubectl delete pod intact --grace-period 1 >/dev/null
+    jq --null-input --arg image "$REGISTRY/app" '{apiVersion: "v1", kind: "List", items: [
+        {apiVersion: "v1", kind: "ConfigMap", metadata: {name: "settings"}, data: {mode: "safe"}},
+        {apiVersion: "v1", kind: "Pod", metadata: {name: "app"}, spec: {
+            restartPolicy: "Never",
+            initContainers: [{name: "first", image: $image, args: ["true"]}],
+            containers: ([("intact", "variable", "image", "user", "capability", "mount", "pinned") |
+                {name: ., image: $image, args: ["sleep", "3600"]}] |
+                last.volumeMounts = [{name: "settings", mountPath: "/etc/app"}]),
+            volumes: [{name: "settings", configMap: {name: "settings"}}]
+        }}
+    ]}' | tcx grant -f - >granted.json
 
-    edited variable 'the variable "LD_PRELOAD" (env)' 'app.env += [{name: "LD_PRELOAD", value: "/x"}]'
     # shellcheck disable=SC2016 # It is jq's.
-    edited image '(image)' 'app.image = $other'
-    edited user 'this user (user)' 'app.securityContext.runAsUser = 7'
-    edited capability '(capabilities)' 'app.securityContext.capabilities.add = ["SYS_ADMIN"]'
-    edited mount "the host's files at \"/host\"" 'pod.spec.volumes += [{name: "host", hostPath: {path: "/etc/tcx"}}] |
-        app.volumeMounts += [{name: "host", mountPath: "/host", readOnly: true}]'
-    edited added 'has no container "extra"' 'pod.spec.containers += [app | .name = "extra"]'
-    edited skipped 'before the init container first has succeeded' 'del(pod.spec.initContainers)'
-    edited pinned 'a change of the pinned file "mode"' 'map.data.mode = "unsafe"'
-    edited ungranted 'tcx grant -f' 'del(pod.metadata.annotations)'
+    edited changed 'named("variable").env = [{name: "LD_PRELOAD", value: "/x"}] |
+        named("image").image = $other |
+        named("user").securityContext.runAsUser = 7 |
+        named("capability").securityContext.capabilities.add = ["SYS_ADMIN"] |
+        named("mount").volumeMounts = [{name: "host", mountPath: "/host", readOnly: true}] |
+        pod.spec.volumes += [{name: "host", hostPath: {path: "/etc/tcx"}}] |
+        settings.data.mode = "unsafe" |
+        pod.spec.containers += [named("intact") | .name = "extra"]'
+    await_refusal changed variable 'the variable "LD_PRELOAD" (env)'
+    await_refusal changed image '(image)'
+    await_refusal changed user 'this user (user)'
+    await_refusal changed capability 'these capabilities (capabilities)'
+    await_refusal changed mount "the host's files at \"/host\""
+    await_refusal changed pinned 'a change of the pinned file "mode"'
+    await_refusal changed extra 'has no container "extra"'
+    assert_eq intact "$(field pod/changed '.status.containerStatuses[?(@.state.running)].name')"
+    kubectl delete pod changed --grace-period 1 >/dev/null
+
+    edited skipped 'del(pod.spec.initContainers) | pod.spec.containers |= .[:1]'
+    edited ungranted 'del(pod.metadata.annotations)'
+    await_refusal skipped intact 'before the init container first has succeeded'
+    await_described ungranted 'tcx grant -f'
 }

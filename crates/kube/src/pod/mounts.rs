@@ -56,10 +56,32 @@ pub(super) fn review<'a>(
         member.copies.insert(TOKEN_PATH.into(), token);
     }
 
-    // The guest refuses this too, since the host could make the way to such a mount a link.
+    check_nesting(&mounted, image, grant, member);
+}
+
+fn check_nesting(
+    mounted: &BTreeMap<String, Field<'_>>,
+    image: Option<&ImageConfig>,
+    grant: &ContainerGrant,
+    member: &Member,
+) {
     let mut others: Vec<_> = SANDBOX_FILES.iter().map(|name| format!("/etc/{name}")).collect();
     others.extend(image.iter().flat_map(|image| &image.volumes).map(|path| clean(path)));
     others.extend(mounted.keys().chain(member.copies.keys()).chain(&member.message).cloned());
+    // Each name in a copied volume is a link that an update replaces, so no mount can lie at it or below.
+    for (path, mount) in mounted {
+        let files =
+            member.copies.get(path).into_iter().flat_map(|copied| copied.pinned.keys().chain(&copied.hosts));
+        for entry in files.filter_map(|name| Some(Path::new(path).join(Path::new(name).iter().next()?))) {
+            if let Some(below) = others.iter().find(|other| Path::new(other).starts_with(&entry)) {
+                mount.refuse(format!(
+                    "the mount at {below} lies on this volume's {}; move one, or join them in a projected volume",
+                    entry.display()
+                ));
+            }
+        }
+    }
+    // The guest refuses this too, since the host could make the way to such a mount a link.
     for (path, mount) in
         mounted.iter().filter(|(path, _)| grant.shares.get(*path).is_some_and(|share| !share.trusted))
     {

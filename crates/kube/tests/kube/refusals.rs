@@ -132,6 +132,17 @@ fn no_mount_lies_below_the_hosts_files_unless_they_are_trusted() {
 }
 
 #[test]
+fn a_mount_may_lie_beside_a_copied_volumes_files_and_not_on_them() {
+    let yaml = |path: &str| {
+        let mounts = format!("volumeMounts: [{{name: v, mountPath: /v}}, {{name: e, mountPath: /v/{path}}}]");
+        pod("volumes: [{name: e}, {name: v, configMap: {name: c, items: [{key: k, path: d/k}]}}]", &mounts)
+            + &data("ConfigMap", "c", "data: {k: v}")
+    };
+    assert_one(&refused(yaml("d/other"), ""), 9, "lies on this volume's /v/d");
+    assert!(granted(yaml("dd"), "").member().scratch.contains_key("/v/dd"));
+}
+
+#[test]
 fn a_configmap_is_pinned_only_if_it_is_surely_the_one() {
     let yaml = pod("", "envFrom: [{configMapRef: {name: c}}]");
     assert_one(
