@@ -21,11 +21,12 @@ pub const PASS_OWN_PROGRAM: &str = "--preserve-fds=1";
 pub const OWN_PROGRAM: &str = "/proc/self/fd/3";
 
 /// What may be said of a failure to anyone, in the words that Docker picks its exit code by.
-const CAUSES: [(&str, &str); 5] = [
+const CAUSES: [(&str, &str); 6] = [
     ("not found", "executable file not found in the image"),
     ("no such file", "no such file or directory"),
     ("permission denied", "permission denied"),
     ("not permitted", "permission denied"),
+    ("is paused", "it is paused; unpause it first"),
     ("input/output error", "input/output error: a layer was changed"),
 ];
 

@@ -138,7 +138,10 @@ impl ContainerRequest {
             && (&self.user, &self.groups, &self.working_dir)
                 == (&created.user, &created.groups, &created.working_dir);
         let checks = [
-            (grant.exec.contains(&self.args), "this command (exec); grant it with `tcx grant --exec`"),
+            (
+                grant.exec.contains(&self.args),
+                "this command (exec); grant it with `tcx grant --exec`, as a JSON array unless it is run by /bin/sh -c",
+            ),
             (
                 !self.stdin && !self.terminal,
                 "stdin or a terminal for a command (exec); leave out -i and -t (with ctr, use --log-uri)",

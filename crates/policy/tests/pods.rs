@@ -13,12 +13,18 @@ fn plan(member: Member, env: &[&str]) -> Result<Plan> {
         env: vec!["DB_PORT=5432".into(), "A=image".into()],
         ..ImageConfig::default()
     };
-    let request = ContainerRequest { env: env.iter().map(|&variable| variable.into()).collect(), ..Default::default() };
-    Plan::new(&config, &ContainerGrant { member: Some(member), ..ContainerGrant::new(Digest([7; 32])) }, &request)
+    let request =
+        ContainerRequest { env: env.iter().map(|&variable| variable.into()).collect(), ..Default::default() };
+    Plan::new(
+        &config,
+        &ContainerGrant { member: Some(member), ..ContainerGrant::new(Digest([7; 32])) },
+        &request,
+    )
 }
 
 fn with(variables: &[(&str, Value)]) -> Member {
-    let variables = variables.iter().map(|(name, value)| Variable { name: (*name).into(), value: value.clone() });
+    let variables =
+        variables.iter().map(|(name, value)| Variable { name: (*name).into(), value: value.clone() });
     Member { variables: variables.collect(), services: Services::All, ..Member::default() }
 }
 
@@ -39,12 +45,19 @@ fn references_expand_as_the_kubelets_do() {
 fn the_pods_variables_replace_the_images_and_a_services_do_not() {
     let member = Member {
         command: vec!["$(A)".into()],
-        ..with(&[("NAME", Value::Host(Shape::Name)), ("A", Value::Expanded("$(NAME)@$(DB_SERVICE_HOST)".into()))])
+        ..with(&[
+            ("NAME", Value::Host(Shape::Name)),
+            ("A", Value::Expanded("$(NAME)@$(DB_SERVICE_HOST)".into())),
+        ])
     };
     let env = ["NAME=web-0", "A=web-0@10.0.0.1", "DB_SERVICE_HOST=10.0.0.1", "DB_PORT=tcp://10.0.0.1:1"];
     let plan = plan(member, &env).unwrap();
     assert_eq!(plan.args, ["web-0@10.0.0.1"]);
-    assert!(["DB_PORT=5432", env[0], env[1], env[2]].iter().all(|variable| plan.env.contains(&(*variable).into())));
+    assert!(
+        ["DB_PORT=5432", env[0], env[1], env[2]]
+            .iter()
+            .all(|variable| plan.env.contains(&(*variable).into()))
+    );
     assert_eq!(plan.env.len(), 5);
 }
 

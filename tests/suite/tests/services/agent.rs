@@ -276,10 +276,8 @@ async fn the_host_serves_only_the_shares_that_the_grant_names() {
     let scene =
         Scene::with(|terms| terms.containers[0].shares = [("/in".into(), Default::default())].into()).await;
     let mut host = scene.bind(scene.image.selector(None)).await.unwrap().as_host().await;
-    let share = |path: &str| Open {
-        share: Some(Share { path: path.into(), ..Share::default() }),
-        ..Open::default()
-    };
+    let share =
+        |path: &str| Open { share: Some(Share { path: path.into(), ..Share::default() }), ..Open::default() };
     refused(host.open(share("/bin")).await, Code::NotGranted, "(shares)");
     host.open(share("/in")).await.unwrap();
     let asking = |path: &str, writable| ContainerRequest {

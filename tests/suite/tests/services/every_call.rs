@@ -23,7 +23,9 @@ fn fields(header: &str) -> Vec<&'static str> {
     let indent = before.rsplit('\n').next().unwrap();
     let (block, _) = block.split_once(&format!("\n{indent}}}")).unwrap();
     let own = block.lines().filter_map(|line| line.strip_prefix(indent)?.strip_prefix("  "));
-    own.filter(|line| !line.starts_with([' ', '/'])).filter_map(|line| line.split_once(" = ")?.0.rsplit(' ').next()).collect()
+    own.filter(|line| !line.starts_with([' ', '/']))
+        .filter_map(|line| line.split_once(" = ")?.0.rsplit(' ').next())
+        .collect()
 }
 
 #[tokio::test]

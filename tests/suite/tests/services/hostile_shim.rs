@@ -4,7 +4,8 @@ use futures_util::future::join_all;
 use tcx_pki::Code::{self, Malformed, NotGranted, OutOfOrder, WrongImage};
 use tcx_policy::{ContainerGrant, ContainerRequest, Logs, pod::Restart};
 use tcx_proto::agent::{
-    Exec, Fill, Kill, Open, ProcessId, Resize, Stdio, fill::File, open::History, request::Call, response::Answer,
+    Exec, Fill, Kill, Open, ProcessId, Resize, Stdio, fill::File, open::History, request::Call,
+    response::Answer,
 };
 
 use crate::world::{
@@ -36,8 +37,16 @@ async fn a_container_that_differs_from_its_grant_is_refused_and_the_pod_stays_so
         (&|asked| asked.request.member = None, NotGranted, "outside its pod"),
         (&|asked| asked.request.args[0] = "sh".into(), NotGranted, "(args)"),
         (&|asked| asked.request.args.clear(), NotGranted, "(args)"),
-        (&|asked| asked.request.env.push("LD_PRELOAD=/token/token".into()), NotGranted, "\"LD_PRELOAD\" (env)"),
-        (&|asked| asked.request.env.push("DB_SERVICE_HOST=10.0.0.1".into()), NotGranted, "\"DB_SERVICE_HOST\""),
+        (
+            &|asked| asked.request.env.push("LD_PRELOAD=/token/token".into()),
+            NotGranted,
+            "\"LD_PRELOAD\" (env)",
+        ),
+        (
+            &|asked| asked.request.env.push("DB_SERVICE_HOST=10.0.0.1".into()),
+            NotGranted,
+            "\"DB_SERVICE_HOST\"",
+        ),
         (&|asked| drop(asked.request.env.remove(0)), NotGranted, "leaving out the variable \"MODE\""),
         (&|asked| drop(asked.request.env.remove(1)), NotGranted, "leaving out the variable \"POD_IP\""),
         (&|asked| asked.request.env.push("MODE=prod".into()), NotGranted, "\"MODE\" twice"),
@@ -82,7 +91,9 @@ async fn a_container_that_differs_from_its_grant_is_refused_and_the_pod_stays_so
 #[tokio::test]
 async fn a_volume_is_updated_only_as_granted() {
     let mut pod = Granted::running(|_| {}).await;
-    let fill = |path: &str, files: &[File]| Call::Fill(Fill { container: "a".into(), path: path.into(), files: files.into() });
+    let fill = |path: &str, files: &[File]| {
+        Call::Fill(Fill { container: "a".into(), path: path.into(), files: files.into() })
+    };
     for (call, code, words) in [
         (fill(CONFIG, &[file("conf", "evil")]), NotGranted, "a change of the pinned file"),
         (fill(CONFIG, &[]), NotGranted, "a change of the pinned file"),
@@ -128,7 +139,10 @@ async fn the_host_learns_only_exit_statuses_and_drives_nothing() {
     let stream = |id, stdio: Stdio| Open { id: Some(id), stdio: stdio.into(), ..Open::default() };
     let probes = ProcessId { container: "a".into(), process: "x".into() };
     for (call, words) in [
-        (exec(&ContainerRequest { args: vec!["sh".into()], ..probe.clone() }, false), "(exec); its owner can use `tcx exec`"),
+        (
+            exec(&ContainerRequest { args: vec!["sh".into()], ..probe.clone() }, false),
+            "(exec); its owner can use `tcx exec`",
+        ),
         (exec(&ContainerRequest { env: vec!["A=b".into()], ..probe.clone() }, false), "another environment"),
         (exec(&ContainerRequest { stdin: true, ..probe.clone() }, false), "stdin"),
         (exec(&probe, true), "only its owner"),
@@ -149,7 +163,9 @@ async fn the_host_learns_only_exit_statuses_and_drives_nothing() {
     assert_eq!(pod.host.read_from(probes, Stdio::Stdout).await.unwrap(), "");
     let log = pod.host.read_from(id("a"), Stdio::Stdout).await.unwrap();
     assert!(log.starts_with("tcx1 H ") && !log.contains(SECRET), "{log}");
-    assert!(matches!(pod.host.call(Call::Wait(id("a"))).await, Ok(Some(Answer::Exit(exit))) if exit.message.is_empty()));
+    assert!(
+        matches!(pod.host.call(Call::Wait(id("a"))).await, Ok(Some(Answer::Exit(exit))) if exit.message.is_empty())
+    );
     assert_eq!(pod.vm.machine.take(), ["exec probe as \"\" in /"]);
 }
 
@@ -163,7 +179,9 @@ async fn what_a_grant_names_the_host_may_have() {
     pod.host.open(Open { forward: 80, ..Open::default() }).await.unwrap();
     refused(pod.host.open(Open { forward: 81, ..Open::default() }).await, NotGranted, "port 81");
     refused(pod.host.open(Open { forward: 65536 + 80, ..Open::default() }).await, Malformed, "65535");
-    assert!(matches!(pod.host.call(Call::Wait(id("a"))).await, Ok(Some(Answer::Exit(exit))) if exit.message == b"last words"));
+    assert!(
+        matches!(pod.host.call(Call::Wait(id("a"))).await, Ok(Some(Answer::Exit(exit))) if exit.message == b"last words")
+    );
 }
 
 #[tokio::test]
@@ -171,7 +189,11 @@ async fn output_that_nobody_may_read_reaches_nobody() {
     let mut pod = Granted::running(|terms| terms.logs = Logs::Nobody).await;
     assert_eq!(pod.host.read_from(id("a"), Stdio::Stdout).await.unwrap(), "");
     let history = Open { id: Some(id("a")), history: Some(History::default()), ..Open::default() };
-    refused(pod.vm.over_tls(&pod.scene.alice.credential, true).await.open(history).await, NotGranted, "nobody");
+    refused(
+        pod.vm.over_tls(&pod.scene.alice.credential, true).await.open(history).await,
+        NotGranted,
+        "nobody",
+    );
 }
 
 #[tokio::test]
@@ -205,8 +227,14 @@ async fn an_init_container_is_neither_skipped_nor_cut_short_nor_run_again() {
 
 #[tokio::test]
 async fn a_container_runs_again_only_as_its_policy_says() {
-    for (restart, status, may) in [(Restart::Always, 0, true), (Restart::OnFailure, 1, true), (Restart::OnFailure, 0, false), (Restart::Never, 1, false)] {
-        let mut pod = Granted::running(|terms| terms.containers[2].member.as_mut().unwrap().restart = restart).await;
+    for (restart, status, may) in [
+        (Restart::Always, 0, true),
+        (Restart::OnFailure, 1, true),
+        (Restart::OnFailure, 0, false),
+        (Restart::Never, 1, false),
+    ] {
+        let mut pod =
+            Granted::running(|terms| terms.containers[2].member.as_mut().unwrap().restart = restart).await;
         refused(pod.run("app", "b").await, NotGranted, "twice at once");
         pod.vm.machine.end_last(status);
         pod.host.call(Call::Delete(id("a"))).await.unwrap();
@@ -219,7 +247,8 @@ async fn calls_out_of_order_and_at_once_make_one_run() {
     let mut pod = Granted::initialised(|_| {}).await;
     refused(pod.host.call(Call::Start(id("a"))).await, Code::NotFound, "no such container");
     pod.vm.machine.take();
-    let attempts = (0..16).map(async |run| pod.vm.as_host().await.call(pod.asked("app", &format!("a{run}")).call()).await);
+    let attempts = (0..16)
+        .map(async |run| pod.vm.as_host().await.call(pod.asked("app", &format!("a{run}")).call()).await);
     assert_eq!(join_all(attempts).await.iter().flatten().count(), 1);
     assert_eq!(pod.vm.machine.take().len(), 1);
 
@@ -242,7 +271,10 @@ async fn the_hosts_ids_cannot_lead_an_owner_to_another_container() {
     let mut owner = pod.vm.over_tls(&pod.scene.alice.credential, true).await;
     for (process, container) in ["", "/app", "/side"].into_iter().enumerate() {
         let id = Some(ProcessId { container: container.into(), process: process.to_string() });
-        owner.call(Call::Exec(Exec { id, request: br#"{"args":["id"]}"#.into(), is_tool: false })).await.unwrap();
+        owner
+            .call(Call::Exec(Exec { id, request: br#"{"args":["id"]}"#.into(), is_tool: false }))
+            .await
+            .unwrap();
     }
     assert_eq!(pod.vm.machine.take(), ["", "", "7"].map(|user| format!("exec id as {user:?} in /")));
 }

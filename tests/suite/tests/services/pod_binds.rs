@@ -15,7 +15,11 @@ async fn a_pods_grant_and_a_containers_do_not_stand_in_for_each_other() {
     let scene = Scene::new().await;
     let for_pod = scene.image.grant(&scene.alice, None, make_pod).await;
     refused(scene.bind(selector(scene.grant)).await, Code::NoGrant, "not for a pod");
-    refused(scene.bind(scene.image.selector(Some(for_pod))).await, Code::NoGrant, "not for a single container");
+    refused(
+        scene.bind(scene.image.selector(Some(for_pod))).await,
+        Code::NoGrant,
+        "not for a single container",
+    );
     scene.running().await;
     scene.alice.deploy().await.unwrap().revoke_grant(&for_pod.to_string()).await.unwrap();
     refused(scene.bind(selector(for_pod)).await, Code::RevokedGrant, "revoked");

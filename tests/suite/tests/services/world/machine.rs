@@ -108,7 +108,9 @@ impl Process for Recorder {
     }
 
     fn fill(&self, Fill { path, files, .. }: &Fill) -> Result<()> {
-        files.iter().try_for_each(|file| self.note(format!("fill {path}/{} {:o} {}", file.name, file.mode, file.user)))
+        files.iter().try_for_each(|file| {
+            self.note(format!("fill {path}/{} {:o} {}", file.name, file.mode, file.user))
+        })
     }
 
     async fn message(&self) -> Vec<u8> {

@@ -40,11 +40,20 @@ pub fn file(name: &str, contents: &str) -> File {
 }
 
 pub fn selector(grant: Digest) -> Selector {
-    Selector { choice: Some(Choice::Stored(Stored { grant: grant.to_string(), ..Stored::default() })), kept_disk: None }
+    Selector {
+        choice: Some(Choice::Stored(Stored { grant: grant.to_string(), ..Stored::default() })),
+        kept_disk: None,
+    }
 }
 
 fn scratch() -> Scratch {
-    Scratch { volume: "work".parse().unwrap(), sub_path: String::new(), read_only: false, memory: None, group: None }
+    Scratch {
+        volume: "work".parse().unwrap(),
+        sub_path: String::new(),
+        read_only: false,
+        memory: None,
+        group: None,
+    }
 }
 
 pub fn make_pod(terms: &mut Terms) {
@@ -52,7 +61,10 @@ pub fn make_pod(terms: &mut Terms) {
     let pin = Pin { digest: Digest::of(b"safe"), mode: 0o444, group: 0 };
     let member = Member {
         command: vec!["run".into(), "--at=$(POD_IP)".into()],
-        variables: vec![variable("MODE", Value::Fixed("prod".into())), variable("POD_IP", Value::Host(Shape::Addresses))],
+        variables: vec![
+            variable("MODE", Value::Fixed("prod".into())),
+            variable("POD_IP", Value::Host(Shape::Addresses)),
+        ],
         scratch: [("/work".into(), scratch())].into(),
         copies: [
             (CONFIG.into(), Copied { pinned: [("conf".into(), pin)].into(), ..Copied::default() }),
@@ -69,7 +81,11 @@ pub fn make_pod(terms: &mut Terms) {
         member: Some(Member { stage, restart, ..member.clone() }),
         ..ContainerGrant::new(image)
     };
-    let all = [("init", Stage::Init, Restart::OnFailure), ("side", Stage::Sidecar, Restart::Always), ("app", Stage::Main, Restart::Always)];
+    let all = [
+        ("init", Stage::Init, Restart::OnFailure),
+        ("side", Stage::Sidecar, Restart::Always),
+        ("app", Stage::Main, Restart::Always),
+    ];
     (terms.containers, terms.pod) = (all.map(container).into(), Some(Pod::default()));
 }
 
@@ -121,7 +137,9 @@ impl Granted {
         };
         let request = ContainerRequest {
             args: vec!["run".into(), "--at=10.0.0.7".into()],
-            env: ["MODE=prod", "POD_IP=10.0.0.7", "HOSTNAME=web-1", "KUBERNETES_PORT=tcp://10.96.0.1:443"].map(String::from).into(),
+            env: ["MODE=prod", "POD_IP=10.0.0.7", "HOSTNAME=web-1", "KUBERNETES_PORT=tcp://10.96.0.1:443"]
+                .map(String::from)
+                .into(),
             capabilities: capabilities::default_set(),
             member: Some(MemberRequest {
                 scratch: [("/work".into(), scratch())].into(),
