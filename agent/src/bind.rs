@@ -121,6 +121,13 @@ fn check(guest: &Guest, binding: common::Binding, nonce: &[u8; 32], selector: &S
         "the VM was launched for another grant"
     );
 
+    // What an earlier pod wrote would turn up in this one's volumes, and in other containers' roots.
+    require!(
+        policy.terms().pod.is_none() || selector.kept_disk.is_none(),
+        NotGranted,
+        "a pod's disk does not outlast its VM; bind a VM without one to keep"
+    );
+
     let keys = guest.encryption.open(Receipt::KEYS_CONTEXT, &binding.keys)?;
     let mut secrets = keys.chunks(32).map(Secret::from_slice).collect::<Result<Vec<_>>>()?.into_iter();
     let stored = receipt.images.iter().filter(|_| receipt.mode == Mode::Granted);

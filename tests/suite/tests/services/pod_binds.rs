@@ -2,7 +2,10 @@
 
 use tcx_pki::Code;
 use tcx_policy::{Terms, pod::Pod};
-use tcx_proto::agent::{AttachWritable, request::Call};
+use tcx_proto::{
+    agent::{AttachWritable, request::Call},
+    common::Selector,
+};
 
 use crate::world::{
     Scene,
@@ -39,4 +42,12 @@ async fn an_open_grant_is_its_owners_alone_and_is_never_kept() {
     let attach = Call::AttachWritable(AttachWritable { lun: 9, size_mib: 64 });
     refused(vm.as_host().await.call(attach.clone()).await, Code::NotGranted, "only the VM's owner");
     owner.call(attach).await.unwrap();
+}
+
+#[tokio::test]
+async fn a_pod_keeps_no_disk() {
+    let scene = Scene::new().await;
+    let grant = scene.image.grant(&scene.alice, None, make_pod).await;
+    let keeping = Selector { kept_disk: Some(Default::default()), ..selector(grant) };
+    refused(scene.host.vm().await.as_host().await.bind(keeping).await, Code::NotGranted, "does not outlast");
 }
