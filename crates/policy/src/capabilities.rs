@@ -12,7 +12,8 @@ const ALL: &str = "CHOWN DAC_OVERRIDE DAC_READ_SEARCH FOWNER FSETID KILL SETGID 
 const DOCKER_DEFAULT: &str = "CHOWN DAC_OVERRIDE FSETID FOWNER MKNOD NET_RAW SETGID SETUID SETFCAP SETPCAP \
     NET_BIND_SERVICE SYS_CHROOT KILL AUDIT_WRITE";
 
-const ESCAPING: &str = "SYS_ADMIN SYS_RAWIO SYS_MODULE SYS_BOOT BPF PERFMON DAC_READ_SEARCH";
+/// With `SYS_PTRACE` it can seize the runtime, which enters its PID namespace before giving up its privileges.
+const ESCAPING: &str = "SYS_ADMIN SYS_RAWIO SYS_MODULE SYS_BOOT SYS_PTRACE BPF PERFMON DAC_READ_SEARCH";
 
 fn set(names: &str) -> BTreeSet<String> {
     names.split(' ').map(|name| format!("CAP_{name}")).collect()
