@@ -115,7 +115,8 @@ async fn make(
     common::warn_if_simulated(deploy, now).await?;
     let id = identity.put_grant(deploy, &terms, expires, &[image], replaces).await?;
 
-    let mut others = known.iter().filter(|record| record.policy.id() != id);
+    let mut others =
+        known.iter().filter(|record| record.policy.id() != id && record.policy.terms().pod.is_none());
     let is_replaced =
         |record: &GrantRecord| replaces.is_some_and(|old| record.policy.id().to_string().starts_with(old));
     if others.any(|record| list::state(record, now) == list::ACTIVE && !is_replaced(record)) {

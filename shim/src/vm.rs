@@ -164,6 +164,11 @@ impl Vm {
         self.persist(|| self.agent.join(open.clone(), endpoint)).await
     }
 
+    /// As [`Self::join`], for a stream that cannot resume.
+    pub async fn join_once(&self, open: Open, endpoint: &Endpoint) -> Result<()> {
+        self.unless_ended(async { self.agent.lane().await?.join(open, endpoint).await }).await
+    }
+
     /// The agent's mutual-TLS port, for someone else to speak to.
     pub async fn dial_owners_port(&self) -> Result<DuplexStream> {
         self.unless_ended(Route::local(&self.socket, &self.id).dial(true)).await

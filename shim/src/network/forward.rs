@@ -59,5 +59,5 @@ async fn carry(vm: Arc<Vm>, mut connection: TcpStream) -> Result<()> {
         return Ok(());
     }
     let (reader, writer) = connection.into_split();
-    vm.join(Open { forward: port.into(), ..Open::default() }, &Endpoint::new(reader, writer)).await
+    vm.join_once(Open { forward: port.into(), ..Open::default() }, &Endpoint::new(reader, writer)).await
 }
