@@ -142,6 +142,76 @@ test_refused_yaml_pushes_and_grants_nothing() {
     assert_eq '' "$(tags untouched)"
 }
 
+full_a_job_with_every_kind_of_volume_runs_as_granted() {
+    local found
+    sealed job 'USER 1000:1001'
+    mkdir hosts
+    echo shared >hosts/file
+    kubectl create secret generic outside --from-literal key=outside
+    tcx grant -f - --logs host --allow secret/outside,volume/hosts,message/job <<END | apply
+apiVersion: v1
+kind: Secret
+metadata: {name: inside}
+stringData: {key: inside}
+---
+apiVersion: batch/v1
+kind: Job
+metadata: {name: job}
+spec:
+  completionMode: Indexed
+  completions: 1
+  backoffLimit: 0
+  template:
+    spec:
+      restartPolicy: Never
+      terminationGracePeriodSeconds: 1
+      shareProcessNamespace: true
+      securityContext:
+        runAsNonRoot: true
+        fsGroup: 2000
+        supplementalGroups: [3000]
+        sysctls: [{name: net.ipv4.tcp_syncookies, value: '0'}]
+      initContainers:
+      - {name: sidecar, image: $REGISTRY/job, args: [sleep, '3600'], restartPolicy: Always}
+      containers:
+      - name: job
+        image: $REGISTRY/job
+        workingDir: /all
+        command: [sh, -c]
+        args:
+        - >-
+          echo \$(JOB_COMPLETION_INDEX) \$(BOTH) \$MEMORY \`id -u\` \`id -G\` \`stat -Lc %a:%g key\`
+          \`cat key\` \`cat /outside\` \`cat name\` \`cat /hosts/file\` | tee /work/copy /dev/termination-log
+        envFrom: [{prefix: X_, secretRef: {name: outside}}]
+        env:
+        - {name: IN, valueFrom: {secretKeyRef: {name: inside, key: key}}}
+        - {name: BOTH, value: \$(IN)+\$(X_key)}
+        - {name: MEMORY, valueFrom: {resourceFieldRef: {resource: limits.memory, divisor: 1Mi}}}
+        resources: {limits: {memory: 32Mi}}
+        securityContext: {readOnlyRootFilesystem: true, allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
+        volumeMounts:
+        - {name: all, mountPath: /all/}
+        - {name: outside, mountPath: /outside, subPath: key}
+        - {name: work, mountPath: /work, subPathExpr: \$(IN)}
+        - {name: hosts, mountPath: /hosts, readOnly: true}
+      volumes:
+      - {name: work, emptyDir: {medium: Memory, sizeLimit: 8Mi}}
+      - {name: outside, secret: {secretName: outside}}
+      - {name: hosts, hostPath: {path: $PWD/hosts}}
+      - name: all
+        projected:
+          defaultMode: 0400
+          sources:
+          - secret: {name: inside}
+          - downwardAPI: {items: [{path: name, fieldRef: {fieldPath: metadata.namespace}}]}
+END
+    slowly prints True field job/job '.status.conditions[*].status'
+    found=$(kubectl logs job/job --container job)
+    assert_eq '0 inside+outside 32 1000 1001 2000 3000 440:2000 inside outside default shared' "$found"
+    assert_eq "$found" "$(field pods '.items[0].status.containerStatuses[0].state.terminated.message')"
+    await job/job .status.succeeded 1
+}
+
 # edited NAME FILTER: the cluster changes granted.json with jq, and makes the pod NAME of it.
 edited() {
     jq --arg name "$1" --arg other "$REGISTRY/other" "def settings: .items[0]; def pod: .items[1];
