@@ -1,6 +1,6 @@
 # Each target installs and builds what it needs, and says so.
 
-.PHONY: demo test test-full test-code test-machines lint test-rust test-images test-vm soak fuzz
+.PHONY: demo test test-full test-rest test-code test-pods test-machines lint test-rust test-images test-vm test-k8s critest soak fuzz
 
 demo:
 	tests/rig scripts/demo
@@ -9,14 +9,20 @@ demo:
 test:
 	@scripts/prerequisites shellcheck python3-venv
 	tests/rig true
-	$(MAKE) --jobs=2 --keep-going --no-print-directory test-code test-machines
+	$(MAKE) --jobs=2 --keep-going --no-print-directory test-rest test-machines
 
 test-full:
 	TCX_FULL=1 $(MAKE) test
 	TCX_RIG_NO_BUILD=1 tests/variants
 
+test-rest:
+	$(MAKE) --jobs=1 --keep-going test-code test-pods
+
 test-code:
 	nice $(MAKE) --jobs=1 --keep-going test-rust lint
+
+test-pods:
+	TCX_RIG_NO_BUILD=1 $(MAKE) --jobs=1 --keep-going test-k8s $(if $(filter 1,$(TCX_FULL)),critest)
 
 test-machines:
 	TCX_RIG_NO_BUILD=1 $(MAKE) --jobs=1 --keep-going test-vm test-images
@@ -35,6 +41,12 @@ test-images:
 
 test-vm:
 	tests/rig tests/vm/run
+
+test-k8s:
+	tests/rig --k8s tests/k8s/run
+
+critest:
+	tests/critest
 
 soak:
 	tests/rig tests/soak
