@@ -5,7 +5,7 @@ use std::{env, fs, path::PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use tcx_client::{Agent, HostIdentity, Identity};
 use tcx_evidence::Outcome;
-use tcx_pki::{Code, Name, Refusal, statements::Mode};
+use tcx_pki::{Name, statements::Mode};
 use tcx_policy::ContainerRequest;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite};
 
@@ -84,14 +84,6 @@ impl Console {
             _ => bail!("in the container: {}", printable(String::from_utf8_lossy(&complaint).trim())),
         }
     }
-}
-
-/// Adds the cure to the agent's refusal, if it knows no such container.
-pub fn with_cure(mut refusal: Refusal) -> Refusal {
-    if refusal.code == Code::NotFound && refusal.message.contains("no such container") {
-        refusal.message += "; in a pod, name one that has started with --container";
-    }
-    refusal
 }
 
 fn hosts_own_identity() -> Result<Identity> {

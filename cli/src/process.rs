@@ -8,7 +8,7 @@ use tcx_proto::agent::{Exec, ProcessId, Resize, Stdio, request::Call, response::
 use tcx_transport::stream::Endpoint;
 use tokio::io::{AsyncRead, AsyncWrite};
 
-use crate::console::{Console, with_cure};
+use crate::console::Console;
 
 pub struct Process {
     agent: Agent,
@@ -23,7 +23,7 @@ impl Process {
 
     pub async fn start(&self, request: &ContainerRequest, is_tool: bool) -> Result<()> {
         let exec = Exec { id: Some(self.id.clone()), request: serde_json::to_vec(request)?, is_tool };
-        self.agent.call(Call::Exec(exec)).await.map_err(with_cure)?;
+        self.agent.call(Call::Exec(exec)).await?;
         Ok(())
     }
 

@@ -11,7 +11,7 @@ use tcx_proto::{
 use tcx_transport::stream::Endpoint;
 use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader, duplex};
 
-use crate::console::{Console, with_cure};
+use crate::console::Console;
 
 const BUFFER: usize = 64 * 1024;
 /// Enough for a message of 256 MiB, which is far more than a VM keeps.
@@ -27,7 +27,7 @@ pub async fn run(console: &Console, follow: bool) -> Result<()> {
         match console.agent.lane().await?.join(open, &endpoint).await {
             Err(refusal) if refusal.code == Code::Unavailable => Err(refusal)
                 .context(format!("the output broke off; the host's log has the rest ({HOSTS_LOG})")),
-            ended => Ok(ended.map_err(with_cure)?),
+            ended => Ok(ended?),
         }
     };
     let print = print(BufReader::with_capacity(BUFFER, messages), tokio::io::stdout(), tokio::io::stderr());

@@ -12,12 +12,14 @@ use tcx_client::Identity;
 use tcx_pki::records::{Event, Output, Reader};
 
 use super::Command;
-use crate::console::Choice;
+use crate::{console::Choice, table::printable};
 
 /// Far more than any line that a VM writes.
 const MAX_LINE: u64 = 1 << 20;
 /// Nothing was wrong but the missing end.
 const UNFINISHED: u8 = 3;
+/// The shim says why a VM was lost on standard error, which `kubectl logs` mixes with the records.
+const LAST_WORD: &str = "tcx: ";
 
 pub fn run(command: &Command, identity: &Identity) -> Result<ExitCode> {
     let Choice { container, expected } = &command.choice;
@@ -26,9 +28,17 @@ pub fn run(command: &Command, identity: &Identity) -> Result<ExitCode> {
     let mut reader =
         Reader::new(identity.credential.domain.clone(), identity.name.clone(), identity.log_key());
     let (mut line, mut number, mut opened, mut last_fault) = (Vec::new(), 0u64, false, None);
+    let mut has_last_word = false;
     while input.by_ref().take(MAX_LINE).read_until(b'\n', &mut line).context("cannot read the log")? > 0 {
         number += 1;
-        for event in reader.line(&String::from_utf8_lossy(&line)) {
+        let text = String::from_utf8_lossy(&line).into_owned();
+        line.clear();
+        if let (false, Some((_, words))) = (has_last_word, text.split_once(LAST_WORD)) {
+            eprintln!("tcx: line {number} is not the VM's. The host says: {}", printable(words.trim()));
+            has_last_word = true;
+            continue;
+        }
+        for event in reader.line(&text) {
             match event {
                 Event::Opened(receipt) => {
                     opened = true;
@@ -79,15 +89,15 @@ pub fn run(command: &Command, identity: &Identity) -> Result<ExitCode> {
                 }
             }
         }
-        line.clear();
     }
 
-    let end = reader.finish().or_else(|fault| if opened && command.running { Ok(()) } else { Err(fault) });
+    let may_go_on = opened && command.running && !has_last_word;
+    let end = reader.finish().or_else(|fault| if may_go_on { Ok(()) } else { Err(fault) });
     if let Err(fault) = &end {
         eprintln!("tcx: {fault}");
     }
     Ok(match (last_fault, end) {
-        (None, Ok(())) => ExitCode::SUCCESS,
+        (None, Ok(())) if !has_last_word => ExitCode::SUCCESS,
         (None, Err(_)) if opened => UNFINISHED.into(),
         _ => ExitCode::FAILURE,
     })
