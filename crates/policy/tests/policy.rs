@@ -183,7 +183,7 @@ prop_compose! {
     ) -> ContainerRequest {
         let [stdin, terminal, read_only, no_new_privileges, is_admin, init] = flags;
         let capabilities = if is_admin { capabilities::parse("ALL").unwrap() } else { capabilities::default_set() };
-        ContainerRequest { args, env, user, groups, working_dir, capabilities, stdin, terminal, read_only, no_new_privileges, volumes, tmpfs, ulimits, init, sysctls, shares }
+        ContainerRequest { args, env, user, groups, working_dir, capabilities, stdin, terminal, read_only, no_new_privileges, volumes, tmpfs, ulimits, init, sysctls, shares, member: None }
     }
 }
 
@@ -205,6 +205,7 @@ fn granting(request: ContainerRequest) -> ContainerGrant {
         init,
         sysctls,
         shares,
+        member: _,
     } = request;
     env.truncate(1);
     ContainerGrant {
