@@ -3,7 +3,8 @@
 # The host's files in a granted container. `compare.sh` has what is as under runc.
 
 test_a_grant_names_each_share_and_the_host_leads_nowhere_through_it() {
-    sealed sharing 'RUN echo private >/secret'
+    local grant
+    sealed sharing 'RUN echo private >/secret && ln -s /run /var/run'
     mkdir files
     ln -s /secret files/link
     mknod files/null c 1 3
@@ -22,6 +23,8 @@ END
     refused "the host's files at \"/bin\" (shares)" run --volume "$PWD/files:/bin:ro" "$REGISTRY/sharing"
     refused 'mount them with `:ro`' run --volume "$PWD/files:/plain" "$REGISTRY/sharing"
     refused "lies below the host's files" tcx grant "$REGISTRY/sharing" --share /a --tmpfs /a/b
+    grant=$(tcx grant "$REGISTRY/sharing" --share /run --tmpfs /var/run/private -- true)
+    refused "leads another mount through" run --annotation "io.tcx.grant=$grant" --volume "$PWD/files:/run:ro" "$REGISTRY/sharing"
 }
 
 test_only_its_owner_copies_from_a_granted_container() {

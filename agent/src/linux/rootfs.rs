@@ -2,17 +2,21 @@
 
 use std::{
     collections::BTreeMap,
+    ffi::OsString,
     fs::{self, File, Permissions},
     io::{self, Read, Seek, SeekFrom},
     os::{
         fd::{AsRawFd, OwnedFd},
-        unix::fs::{MetadataExt, PermissionsExt, chown},
+        unix::{
+            ffi::OsStringExt,
+            fs::{MetadataExt, PermissionsExt, chown},
+        },
     },
     path::{Path, PathBuf},
 };
 
 use rustix::{
-    fs::{CWD, Mode, OFlags, ResolveFlags, mkdirat, openat2},
+    fs::{CWD, Mode, OFlags, ResolveFlags, mkdirat, openat2, readlinkat},
     io::Errno,
     mount::{
         FsMountFlags, FsOpenFlags, MountAttrFlags, MoveMountFlags, UnmountFlags, fsconfig_create,
@@ -20,7 +24,7 @@ use rustix::{
     },
 };
 use tcx_pki::Result;
-use tcx_policy::{Plan, User};
+use tcx_policy::{Plan, User, pod::Copied};
 use tcx_proto::{agent::Fill, required};
 
 use super::{Doing, copy, scratch, share, writable};
@@ -37,6 +41,7 @@ pub struct Rootfs {
     pub shares: Vec<String>,
     /// What is behind each mount that only a pod's container has, by its path.
     pub pods: BTreeMap<String, String>,
+    copies: BTreeMap<String, Copied>,
     /// By the container's name in the grant, by which a later VM finds them. In a pod, each run has its own.
     changes: String,
     is_in_pod: bool,
@@ -64,6 +69,7 @@ impl Rootfs {
             pods: volumes
                 .chain(plan.message().map(|path| (path.clone(), format!("{changes}/message"))))
                 .collect(),
+            copies: plan.copies.clone(),
             bundle,
             changes,
             is_in_pod: plan.is_in_pod(),
@@ -74,6 +80,7 @@ impl Rootfs {
 
     fn furnish(&self, plan: &Plan, lower: &[String], shares: Vec<OwnedFd>, fills: &[Fill]) -> Result<()> {
         self.stack(lower).doing("stack the image's layers")?;
+        plan.require_no_link_through_hosts(|path| self.link_at(path).doing("follow the image's links"))?;
         for (connection, at) in shares.into_iter().zip(plan.shares.values().copied()).zip(&self.shares) {
             share::mount(&connection, at).doing("mount the host's files")?;
         }
@@ -89,7 +96,8 @@ impl Rootfs {
     }
 
     pub fn fill(&self, Fill { path, files, .. }: &Fill) -> Result<()> {
-        copy::write(required(self.pods.get(path), "volume")?.as_ref(), files)
+        let (at, copied) = required(self.pods.get(path).zip(self.copies.get(path)), "volume")?;
+        copy::write(at.as_ref(), files, |name| copied.pinned.contains_key(name))
             .doing(&format!("copy files to {path}"))
     }
 
@@ -158,9 +166,7 @@ impl Rootfs {
     fn read(&self, path: &str) -> Result<String> {
         let read = || -> io::Result<String> {
             let found = match self.open(Path::new(path), OFlags::PATH) {
-                Err(e) if matches!(e.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) => {
-                    return Ok(String::new());
-                }
+                Err(e) if is_absent(&e) => return Ok(String::new()),
                 found => File::from(found?),
             };
             let mut bytes = Vec::new();
@@ -174,9 +180,24 @@ impl Rootfs {
         read().doing(&format!("read the image's {path}"))
     }
 
+    fn link_at(&self, path: &Path) -> io::Result<Option<PathBuf>> {
+        let found = match self.open(path, OFlags::PATH | OFlags::NOFOLLOW) {
+            Err(e) if is_absent(&e) => return Ok(None),
+            found => File::from(found?),
+        };
+        if !found.metadata()?.is_symlink() {
+            return Ok(None);
+        }
+        Ok(Some(OsString::from_vec(readlinkat(found, "", Vec::new())?.into_bytes()).into()))
+    }
+
     /// Resolves `path` as the container would: no link leads out of its root.
     fn open(&self, path: &Path, flags: OFlags) -> io::Result<OwnedFd> {
         let within = ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS;
         Ok(openat2(File::open(&self.path)?, path, flags | OFlags::CLOEXEC, Mode::empty(), within)?)
     }
+}
+
+fn is_absent(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory)
 }

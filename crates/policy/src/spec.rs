@@ -1,6 +1,8 @@
 //! The one OCI spec builder. Its inputs are the image's configuration and the grant; of the
 //! request it takes only the values that the grant leaves to the host.
 
+mod links;
+
 use std::{collections::BTreeMap, path::Path};
 
 use serde_json::{Value, json};

@@ -70,6 +70,35 @@ fn no_mount_lies_below_a_share_that_is_not_trusted() {
 }
 
 #[test]
+fn no_link_of_the_image_leads_a_mount_through_the_hosts_files() {
+    let links = [("/var/run", "../run"), ("/in", "/s/out"), ("/s/out", "/free"), ("/loop", "loop")];
+    let link_at = |path: &std::path::Path| {
+        Ok(links.iter().find(|(link, _)| path == *link).map(|(_, target)| target.into()))
+    };
+    let judge =
+        |share, volume| plan(&grant(&[share]), volume).unwrap().require_no_link_through_hosts(link_at);
+    for (share, volume) in
+        [("/run", "/var/run/v"), ("/var/run/s", "/run/s/v"), ("/run/s", "/var/run/s"), ("/s", "/in")]
+    {
+        assert!(
+            judge(share, volume).unwrap_err().message.contains("leads another mount"),
+            "{share} {volume}"
+        );
+    }
+    for (share, volume) in [("/run:trusted", "/var/run/v"), ("/run/s", "/var/run/v"), ("/var/run/s", "/run")]
+    {
+        judge(share, volume).unwrap();
+    }
+    assert!(judge("/s", "/loop").unwrap_err().message.contains("a loop"));
+
+    let mut copied = plan(&grant(&[]), "/var/run/v").unwrap();
+    for any in [false, true] {
+        copied.copies.insert("/run".into(), pod::Copied { any, ..Default::default() });
+        assert_eq!(copied.require_no_link_through_hosts(link_at).is_err(), any);
+    }
+}
+
+#[test]
 fn a_container_sets_only_the_settings_of_its_own_namespaces() {
     let may_set =
         |name: &str| is_valid(ContainerGrant { sysctls: [(name.into(), "1".into())].into(), ..grant(&[]) });
