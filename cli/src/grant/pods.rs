@@ -26,7 +26,7 @@ pub struct Request {
     /// In place of IMAGE: grant each workload in this YAML (- is standard input), and print it ready for `kubectl apply`
     #[arg(short, long, value_name = "FILE", help_heading = PODS)]
     filename: Vec<PathBuf>,
-    /// Leave this to the host: configmap/NAME, secret/NAME, volume/NAME[:trusted], annotation/KEY, stdin/CONTAINER, message/CONTAINER or port/NUMBER
+    /// Leave this to the host: configmap/NAME, secret/NAME, volume/NAME[:trusted], subpath/VOLUME, annotation/KEY, stdin/CONTAINER, message/CONTAINER or port/NUMBER
     #[arg(long, value_name = "KIND/NAME", value_delimiter = ',', help_heading = PODS)]
     allow: Vec<Allow>,
     /// Push the converted copies of images that are not sealed here [default: beside each]

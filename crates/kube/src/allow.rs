@@ -2,7 +2,8 @@
 
 use std::{cell::RefCell, collections::BTreeSet, fmt, str::FromStr};
 
-const KINDS: [&str; 7] = ["configmap", "secret", "volume", "annotation", "stdin", "message", "port"];
+const KINDS: [&str; 8] =
+    ["configmap", "secret", "volume", "subpath", "annotation", "stdin", "message", "port"];
 
 /// `KIND/NAME`.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -54,8 +55,9 @@ impl<'a> Allowed<'a> {
         let explain = |allow: &Allow| {
             let wanted = match allow.kind {
                 "configmap" | "secret" => "no container uses one of that name",
-                "volume" => "no container mounts a host's volume of that name",
-                "annotation" => "no variable reads that annotation from the host",
+                "volume" => "no container mounts a host's or a downward-API volume of that name",
+                "subpath" => "no `subPathExpr` of an emptyDir of that name depends on the host",
+                "annotation" => "no variable or file reads that annotation from the host",
                 "stdin" => "no container of that name has `stdin` or `tty`",
                 "message" => "no container has that name",
                 _ => "no container has that TCP `containerPort`",

@@ -74,6 +74,12 @@ fn only_a_services_own_kinds_of_variable_are_the_hosts() {
     assert!(plan(prefixed.clone(), &["APP_X=a b"]).is_ok() && plan(prefixed, &["LD_X=a"]).is_err());
 }
 
+#[test]
+fn a_name_is_never_empty_and_a_label_may_be() {
+    let fits = |shape| plan(with(&[("V", Value::Host(shape))]), &["V="]).is_ok();
+    assert!(fits(Shape::Label) && !fits(Shape::Name));
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(6), failure_persistence: None, ..ProptestConfig::default() })]
 
@@ -83,8 +89,8 @@ proptest! {
     }
 
     #[test]
-    fn a_value_of_the_hosts_is_one_harmless_word(value in "[-a1.:,;/ $\n]{0,6}", shape in 0..3usize) {
-        let shape = [Shape::Name, Shape::Addresses, Shape::Number][shape];
+    fn a_value_of_the_hosts_is_one_harmless_word(value in "[-a1.:,;/ $\n]{0,6}", shape in 0..4usize) {
+        let shape = [Shape::Name, Shape::Label, Shape::Addresses, Shape::Number][shape];
         if plan(with(&[("V", Value::Host(shape))]), &[&format!("V={value}")]).is_ok() {
             prop_assert!(!value.starts_with(['-', '.']) && !value.contains([';', '/', ' ', '$', '\n']));
         }

@@ -81,6 +81,8 @@ fn explain_variables(variables: &[Variable], own: &mut Section) {
             Value::Host(Shape::Name) => {
                 own.host(format!("set {name} to any name of letters, digits, '.', '_' and '-'"))
             }
+            Value::Host(Shape::Label) => own
+                .host(format!("set {name} to any name of letters, digits, '.', '_' and '-', or to nothing")),
             Value::Host(Shape::Addresses) => own.host(format!("set {name} to any IP addresses")),
             Value::Host(Shape::Number) => own.host(format!("set {name} to any number")),
             Value::Host(Shape::Any) => own.host(format!("set {name} to anything, or leave it out")),

@@ -1,14 +1,13 @@
 //! The files of a ConfigMap, Secret, downward-API or projected volume.
 
-use std::collections::BTreeMap;
-
 use tcx_pki::Digest;
-use tcx_policy::pod::{Copied, Pin, Value, Variable, check_file_name, expand};
+use tcx_policy::pod::{Copied, Pin, Value, Variable, check_file_name};
 
 use super::{
     Pod,
     data::{self, Data, Kind},
     mounts::clean,
+    variables::{expand_fixed, from_field},
 };
 use crate::field::Field;
 
@@ -49,8 +48,7 @@ pub(super) fn review(pod: &Pod<'_>, name: &str, kind: &str, source: &Field<'_>) 
             "secret" => is_known &= volume.add_data(Kind::Secret, &field, "name"),
             "downwardAPI" => {
                 field.only("items defaultMode");
-                field.warn(format!("the host chooses what the downward API's files in volume {name} hold"));
-                field.get("items").items().iter().for_each(|item| volume.add(&item.get("path"), None));
+                field.get("items").items().iter().for_each(|item| volume.add_field(name, item));
             }
             "serviceAccountToken" => volume.add(&field.get("path"), None),
             "clusterTrustBundle" | "podCertificate" => {
@@ -99,6 +97,27 @@ impl Volume<'_> {
             }
         }
         true
+    }
+
+    /// A label or an annotation of the template's is pinned, as in a variable.
+    fn add_field(&mut self, volume: &str, item: &Field<'_>) {
+        item.only("path mode fieldRef resourceFieldRef");
+        let (path, source) = (item.get("path"), item.at(&["fieldRef", "fieldPath"]));
+        if self.pod.allows("volume", volume) {
+            return self.add(&path, None);
+        }
+        if let Some(all @ ("metadata.labels" | "metadata.annotations")) = source.text() {
+            source.refuse(format!(
+                "the host would choose all that this file holds; name one key, as in {all}['KEY'], or pass `--allow volume/{volume}`"
+            ));
+        } else if let Some(Value::Fixed(text)) =
+            source.is_set().then(|| from_field(self.pod, &source)).flatten()
+        {
+            return self.add(&path, Some(self.pin(text.as_bytes(), item.get("mode").number(MAX_MODE))));
+        } else if !self.has_token {
+            item.warn(format!("the host chooses what this file of volume {volume} holds"));
+        }
+        self.add(&path, None);
     }
 
     fn pin(&self, bytes: &[u8], mode: Option<u32>) -> Pin {
@@ -164,25 +183,6 @@ pub(super) fn part(whole: Copied, mount: &Field<'_>, variables: &[Variable]) -> 
         part.hosts.insert(String::new());
     }
     Some(part)
-}
-
-/// None if it refers, however indirectly, to a value that the grant does not fix.
-fn expand_fixed(template: &str, variables: &[Variable]) -> Option<String> {
-    // No variable can hold it, so it marks all that such a value has gone into.
-    const UNKNOWN: &str = "\0";
-    let with = |known: &BTreeMap<&str, String>, text: &str| {
-        expand(text, |name| Some(known.get(name).map_or(UNKNOWN, String::as_str)))
-    };
-    let mut known = BTreeMap::new();
-    for Variable { name, value } in variables {
-        let value = match value {
-            Value::Fixed(text) => text.clone(),
-            Value::Expanded(text) => with(&known, text),
-            Value::Host(_) => UNKNOWN.into(),
-        };
-        known.insert(name.as_str(), value);
-    }
-    Some(with(&known, template)).filter(|path| !path.contains(UNKNOWN))
 }
 
 fn relative(path: &str) -> String {

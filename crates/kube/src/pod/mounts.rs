@@ -5,10 +5,10 @@ use std::{collections::BTreeMap, path::Path};
 use tcx_layer::ImageConfig;
 use tcx_policy::{
     ContainerGrant, SANDBOX_FILES, Share,
-    pod::{Copied, Member, Scratch},
+    pod::{Copied, Member, Scratch, Variable},
 };
 
-use super::{Pod, copies, quantity};
+use super::{Pod, copies, quantity, variables};
 use crate::field::Field;
 
 const TOKEN_PATH: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
@@ -40,6 +40,7 @@ pub(super) fn review<'a>(
         let Some((kind, source)) = source(pod, &mount, name) else { continue };
         match kind {
             "emptyDir" => {
+                check_sub_path(pod, &mount, name, &member.variables);
                 member.scratch.extend(scratch(pod, &mount, name, &source).map(|scratch| (path, scratch)))
             }
             "configMap" | "secret" | "downwardAPI" | "projected" => {
@@ -137,6 +138,17 @@ fn source<'a>(pod: &Pod<'a>, mount: &Field<'a>, name: &str) -> Option<(&'a str, 
         return None;
     }
     Some(sources.pop().unwrap_or_else(|| ("emptyDir", volume.get("emptyDir"))))
+}
+
+/// Another part of the volume may hold what this container must not see.
+fn check_sub_path(pod: &Pod<'_>, mount: &Field<'_>, name: &str, variables: &[Variable]) {
+    let template = mount.get("subPathExpr");
+    let is_hosts = template.text().is_some_and(|text| variables::expand_fixed(text, variables).is_none());
+    if is_hosts && !pod.allows("subpath", name) {
+        template.refuse(format!(
+            "the host would choose which part of volume {name} is mounted; use `subPath`, or pass `--allow subpath/{name}`"
+        ));
+    }
 }
 
 fn scratch(pod: &Pod<'_>, mount: &Field<'_>, name: &str, source: &Field<'_>) -> Option<Scratch> {

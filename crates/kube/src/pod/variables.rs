@@ -1,6 +1,8 @@
 //! A container's `envFrom` and `env`.
 
-use tcx_policy::pod::{Member, Shape, Value, Variable};
+use std::collections::BTreeMap;
+
+use tcx_policy::pod::{Member, Shape, Value, Variable, expand};
 
 use super::{
     Pod,
@@ -114,7 +116,7 @@ fn from_key(pod: &Pod<'_>, kind: Kind, source: &Field<'_>) -> Option<Value> {
     Some(fixed(&field, key, bytes?))
 }
 
-fn from_field(pod: &Pod<'_>, field: &Field<'_>) -> Option<Value> {
+pub(super) fn from_field(pod: &Pod<'_>, field: &Field<'_>) -> Option<Value> {
     let path = field.required_text()?;
     let subscript = |map: &str| path.strip_prefix(&format!("metadata.{map}['"))?.strip_suffix("']");
     let templates = |map, key| {
@@ -131,7 +133,7 @@ fn from_field(pod: &Pod<'_>, field: &Field<'_>) -> Option<Value> {
             ..,
         ) => Shape::Name,
         ("status.podIP" | "status.podIPs" | "status.hostIP" | "status.hostIPs", ..) => Shape::Addresses,
-        (_, Some(key), _) => return templates("labels", key).or(Some(Value::Host(Shape::Name))),
+        (_, Some(key), _) => return templates("labels", key).or(Some(Value::Host(Shape::Label))),
         // A grant cannot hold its own id.
         (_, _, Some(GRANT_ANNOTATION)) => Shape::Name,
         (_, _, Some(INDEX_ANNOTATION)) if added_by_job(pod).is_some() => Shape::Number,
@@ -146,7 +148,7 @@ fn from_field(pod: &Pod<'_>, field: &Field<'_>) -> Option<Value> {
             return value;
         }
         _ => {
-            field.refuse(format!("a variable cannot come from the field {path}; check its spelling"));
+            field.refuse(format!("a pod has no field {path} to offer; check its spelling"));
             return None;
         }
     };
@@ -159,4 +161,23 @@ fn fixed(field: &Field<'_>, key: &str, bytes: &[u8]) -> Value {
         field.refuse(format!("the key {key:?} is not text, so it cannot be a variable; mount it as a file"));
     }
     Value::Fixed(text.unwrap_or_default().into())
+}
+
+/// None if it refers, however indirectly, to a value that the grant does not fix.
+pub(super) fn expand_fixed(template: &str, variables: &[Variable]) -> Option<String> {
+    // No variable can hold it, so it marks all that such a value has gone into.
+    const UNKNOWN: &str = "\0";
+    let with = |known: &BTreeMap<&str, String>, text: &str| {
+        expand(text, |name| Some(known.get(name).map_or(UNKNOWN, String::as_str)))
+    };
+    let mut known = BTreeMap::new();
+    for Variable { name, value } in variables {
+        let value = match value {
+            Value::Fixed(text) => text.clone(),
+            Value::Expanded(text) => with(&known, text),
+            Value::Host(_) => UNKNOWN.into(),
+        };
+        known.insert(name.as_str(), value);
+    }
+    Some(with(&known, template)).filter(|path| !path.contains(UNKNOWN))
 }

@@ -8,6 +8,10 @@ fn volume(source: &str) -> String {
     format!("volumes: [{{name: v, {source}}}]")
 }
 
+fn downward(field: &str) -> String {
+    volume(&format!("downwardAPI: {{items: [{{path: p, fieldRef: {{fieldPath: {field:?}}}}}]}}"))
+}
+
 #[track_caller]
 fn assert_one(notes: &[String], line: usize, part: &str) {
     let is_it = |note: &String| note.starts_with(&format!("a.yaml:{line}: ")) && note.contains(part);
@@ -29,6 +33,17 @@ fn what_hands_the_host_control_or_data_needs_its_name() {
         (String::new(), "envFrom: [{secretRef: {name: s}}]".into(), 9, "secret/s"),
         (String::new(), from("configMapKeyRef: {name: c, key: k}"), 9, "configmap/c"),
         (String::new(), from("fieldRef: {fieldPath: \"metadata.annotations['a/b']\"}"), 9, "annotation/a/b"),
+        (downward("metadata.annotations"), MOUNT.into(), 5, "volume/v"),
+        (downward("metadata.labels"), MOUNT.into(), 5, "volume/v"),
+        (downward("metadata.annotations['a']"), MOUNT.into(), 5, "annotation/a"),
+        (
+            volume("emptyDir: {}"),
+            MOUNT.replace("/v", "/v, subPathExpr: $(A)")
+                + "\n"
+                + &from("fieldRef: {fieldPath: metadata.name}"),
+            9,
+            "subpath/v",
+        ),
         (String::new(), "stdin: true".into(), 9, "stdin/app"),
         (String::new(), "tty: true".into(), 9, "stdin/app"),
     ] {
@@ -177,7 +192,7 @@ fn what_is_not_enforced_gets_a_warning() {
             "seccomp profile is not enforced",
         ),
         (&volume("emptyDir: {sizeLimit: 1Gi}"), MOUNT, "", 5, "`sizeLimit` is not enforced"),
-        (&volume("downwardAPI: {items: [{path: p}]}"), MOUNT, "", 5, "the host chooses"),
+        (&downward("metadata.name"), MOUNT, "", 5, "the host chooses"),
         (&volume("secret: {secretName: s}"), MOUNT, "", 11, "the cluster can read Secret s"),
         ("hostAliases: [{ip: 192.0.2.1}]", "", "", 5, "`hostAliases`"),
         ("runtimeClassName: other", "", "", 5, "replaces other"),

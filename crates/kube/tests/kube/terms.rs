@@ -132,7 +132,7 @@ env:
         member["variables"].as_array().unwrap().iter().map(|one| [&one["name"], &one["value"]]).collect();
     let expected = json!([
         ["S_a", {"fixed": "$(X)"}], ["S_b", {"fixed": "over"}], ["L", {"host": "any"}], ["APP", {"fixed": "shop"}],
-        ["HASH", {"host": "name"}], ["CPUS", {"host": "number"}], ["EMPTY", {"fixed": ""}],
+        ["HASH", {"host": "label"}], ["CPUS", {"host": "number"}], ["EMPTY", {"fixed": ""}],
     ]);
     assert_eq!((json!(variables), &member["host_prefixes"]), (expected, &json!(["X_"])));
 }
@@ -176,7 +176,7 @@ fn an_empty_dir_is_scratch() {
             "/m": {"volume": "m", "sub_path": "$$(A)", "memory": bytes, "group": 9},
             "/d": {"volume": "d", "sub_path": "$(A)", "read_only": true, "group": 9},
         });
-        assert_eq!(member(pod(&spec, own), "")["scratch"], expected);
+        assert_eq!(member(pod(&spec, own), "subpath/d")["scratch"], expected);
     }
 }
 
@@ -220,4 +220,25 @@ volumeMounts:
         member(pod(spec, &own) + &c, "secret/s configmap/c")["copies"]["/whole"],
         json!({"any": true})
     );
+}
+
+#[test]
+fn a_downward_file_is_pinned_if_the_template_says_what_it_holds() {
+    let spec = "volumes:
+- name: about
+  downwardAPI:
+    items:
+    - {path: conf, mode: 0400, fieldRef: {fieldPath: \"metadata.annotations['conf']\"}}
+    - {path: name, fieldRef: {fieldPath: metadata.name}}
+    - {path: cpus, resourceFieldRef: {containerName: app, resource: limits.cpu}}";
+    let yaml = pod(spec, "volumeMounts: [{name: about, mountPath: /about}]")
+        .replace("{name: p}", "{name: p, annotations: {conf: safe}}");
+    let expected = json!({"pinned": {"conf": pin(b"safe", 0o400, 0)}, "hosts": ["cpus", "name"]});
+    assert_eq!(member(yaml.clone(), "")["copies"]["/about"], expected);
+    for allow in ["volume/about", "annotation/conf"] {
+        assert_eq!(
+            member(yaml.clone(), allow)["copies"]["/about"],
+            json!({"hosts": ["conf", "cpus", "name"]})
+        );
+    }
 }

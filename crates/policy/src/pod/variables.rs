@@ -34,8 +34,10 @@ pub enum Value {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Shape {
-    /// That of a pod or a node, or a label's value.
+    /// Such as a pod's or a node's.
     Name,
+    /// A name, or nothing.
+    Label,
     /// IP addresses, between commas.
     Addresses,
     Number,
@@ -77,7 +79,8 @@ impl Variable {
 impl Shape {
     fn fits(self, value: &str) -> bool {
         match self {
-            Self::Name => is_plain_name(value, 253) && !value.starts_with(['-', '.']),
+            Self::Name => !value.is_empty() && Self::Label.fits(value),
+            Self::Label => is_plain_name(value, 253) && !value.starts_with(['-', '.']),
             Self::Addresses => value.split(',').all(|address| address.parse::<IpAddr>().is_ok()),
             Self::Number => value.bytes().all(|byte| byte.is_ascii_digit()) && value.parse::<u64>().is_ok(),
             Self::Any => true,
