@@ -22,6 +22,10 @@ impl Containers {
         &self.present
     }
 
+    pub fn has(&self, container: &Container) -> bool {
+        self.present.iter().any(|present| std::ptr::eq(&**present, container))
+    }
+
     pub fn add(&mut self, container: Container) {
         self.present.push(Arc::new(container));
     }

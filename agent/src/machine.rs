@@ -68,12 +68,14 @@ pub trait Process: Send + Sync {
     /// Starts another process in this one's container. A tool's program is the agent's own.
     async fn exec(&self, plan: &Plan, is_tool: bool) -> Result<(Box<dyn Process>, Pipes)>;
 
-    /// These six are about its whole container.
+    /// These seven are about its whole container.
     fn fill(&self, fill: &Fill) -> Result<()>;
     async fn message(&self) -> Vec<u8>;
     fn limit(&self, limits: &Limits) -> Result<()>;
     fn usage(&self) -> Result<Usage>;
     fn oom_kills(&self) -> u64;
+    /// Whether its limits may have cost it a process.
+    fn was_starved(&self) -> bool;
     async fn oom_kills_above(&self, seen: u64) -> Result<u64>;
 
     /// Stops every process of its container, or lets them go on.

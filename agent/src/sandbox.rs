@@ -218,6 +218,7 @@ impl Sandbox {
         let setup = self.setup.lock().await;
         setup.require_writable()?;
         done(&setup.configured, "its network")?;
+        require!(self.containers().has(container), NotFound, "the container has been deleted");
         container.started.get_or_init(|| container.first.process.start()).await.clone()
     }
 
@@ -242,7 +243,7 @@ impl Sandbox {
         if !process.is_empty() {
             return container.delete_exec(allowed, process).await;
         }
-        if !self.containers().all().iter().any(|present| Arc::ptr_eq(present, container)) {
+        if !self.containers().has(container) {
             return Ok(());
         }
         let last = container.progress();
@@ -277,7 +278,7 @@ impl Setup {
     }
 }
 
-fn check_id(id: &str) -> Result<()> {
+pub(crate) fn check_id(id: &str) -> Result<()> {
     let is_id = !id.is_empty() && tcx_policy::is_plain_name(id, 128);
     require!(
         is_id,

@@ -95,6 +95,10 @@ impl Cgroup {
         self.read("memory.events").map_or(0, |events| field(&events, "oom_kill"))
     }
 
+    pub fn was_starved(&self) -> bool {
+        is_starved(|name| self.read(name).ok())
+    }
+
     pub async fn oom_kills_above(&self, seen: u64) -> Result<u64> {
         let file =
             fs::File::open(format!("{ROOT}{}/memory.events", self.path)).doing("watch the container")?;
@@ -137,6 +141,13 @@ impl Cgroup {
     }
 }
 
+/// A process was killed for want of memory, or a fork was refused, or there is no telling.
+fn is_starved(read: impl Fn(&str) -> Option<String>) -> bool {
+    [("memory.events", "oom_kill"), ("pids.events", "max")]
+        .into_iter()
+        .any(|(file, event)| read(file).is_none_or(|events| field(&events, event) != 0))
+}
+
 /// One of the whole guest's, in bytes.
 pub fn memory_figure(name: &str) -> u64 {
     field(&fs::read_to_string("/proc/meminfo").unwrap_or_default(), name) << 10
@@ -155,5 +166,16 @@ mod tests {
     fn a_field_is_found_by_its_whole_name() {
         let text = "oom_kill_all 1\noom_kill 2\nDirty:     30 kB\n";
         assert_eq!(["oom_kill", "Dirty:", "oom"].map(|name| super::field(text, name)), [2, 30, 0]);
+    }
+
+    #[test]
+    fn only_a_clean_record_shows_that_nothing_starved() {
+        let judge = |memory: Option<&str>, pids: Option<&str>| {
+            super::is_starved(|name| if name == "pids.events" { pids } else { memory }.map(Into::into))
+        };
+        let (memory, pids) = (Some("max 9\noom_kill 0\n"), Some("max 0\n"));
+        assert!(!judge(memory, pids));
+        assert!(judge(Some("oom_kill 1\n"), pids) && judge(memory, Some("max 1\n")));
+        assert!(judge(None, pids) && judge(memory, None));
     }
 }

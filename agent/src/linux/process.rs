@@ -203,6 +203,10 @@ impl Process for Running {
         self.bundle.cgroup.oom_kills()
     }
 
+    fn was_starved(&self) -> bool {
+        self.bundle.cgroup.was_starved()
+    }
+
     async fn oom_kills_above(&self, seen: u64) -> Result<u64> {
         self.bundle.cgroup.oom_kills_above(seen).await
     }

@@ -213,6 +213,11 @@ async fn an_init_container_is_neither_skipped_nor_cut_short_nor_run_again() {
         pod.vm.machine.end_last(status);
         refused(pod.run("side", "s").await, NotGranted, early);
     }
+    pod.run("init", "starved").await.unwrap();
+    pod.vm.machine.starve_last();
+    pod.vm.machine.end_last(0);
+    refused(pod.run("side", "s").await, NotGranted, early);
+
     pod.run("init", "i4").await.unwrap();
     pod.vm.machine.end_last(0);
     pod.host.call(kill("i4", 15)).await.unwrap();
@@ -247,8 +252,11 @@ async fn calls_out_of_order_and_at_once_make_one_run() {
     let mut pod = Granted::initialised(|_| {}).await;
     refused(pod.host.call(Call::Start(id("a"))).await, Code::NotFound, "no such container");
     pod.vm.machine.take();
-    let attempts = (0..16)
-        .map(async |run| pod.vm.as_host().await.call(pod.asked("app", &format!("a{run}")).call()).await);
+    let hosts = join_all((0..16).map(|_| pod.vm.as_host())).await;
+    let attempts = hosts
+        .into_iter()
+        .enumerate()
+        .map(async |(run, mut host)| host.call(pod.asked("app", &format!("a{run}")).call()).await);
     assert_eq!(join_all(attempts).await.iter().flatten().count(), 1);
     assert_eq!(pod.vm.machine.take().len(), 1);
 
@@ -257,6 +265,20 @@ async fn calls_out_of_order_and_at_once_make_one_run() {
     let early = Exec { id, request: serde_json::to_vec(&probe).unwrap(), is_tool: false };
     refused(pod.host.call(Call::Exec(early)).await, OutOfOrder, "has not started");
     refused(pod.host.call(Call::CloseWritable(Default::default())).await, OutOfOrder, "disk to keep");
+}
+
+#[tokio::test]
+async fn a_start_that_races_a_deletion_still_counts_as_a_run() {
+    let never =
+        |terms: &mut tcx_policy::Terms| terms.containers[2].member.as_mut().unwrap().restart = Restart::Never;
+    let mut pod = Granted::initialised(never).await;
+    let mut other = pod.vm.as_host().await;
+    pod.host.call(pod.asked("app", "a").call()).await.unwrap();
+    pod.vm.machine.take();
+    let _ = tokio::join!(other.call(Call::Delete(id("a"))), pod.host.call(Call::Start(id("a"))));
+    let _ = pod.run("app", "b").await;
+    let effects = pod.vm.machine.take();
+    assert_eq!(effects.iter().filter(|effect| *effect == "start").count(), 1, "{effects:?}");
 }
 
 #[tokio::test]

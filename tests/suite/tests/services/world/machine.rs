@@ -19,6 +19,7 @@ pub struct Recorder {
     effects: Arc<Mutex<Vec<String>>>,
     /// Of each container that was created.
     statuses: Arc<Mutex<Vec<Option<u32>>>>,
+    starved: Arc<Mutex<Vec<usize>>>,
     /// Which of them this is, as a process.
     container: usize,
 }
@@ -32,6 +33,16 @@ impl Recorder {
     /// Ends the container that was created last.
     pub fn end_last(&self, status: u32) {
         *self.statuses.lock().unwrap().last_mut().unwrap() = Some(status);
+    }
+
+    pub fn starve_last(&self) {
+        self.starved.lock().unwrap().push(self.statuses.lock().unwrap().len() - 1);
+    }
+
+    /// Other calls get their chance while it is under way, as with a real machine.
+    async fn note_slowly(&self, effect: impl Into<String>) -> Result<()> {
+        tokio::time::sleep(Duration::from_millis(50)).await;
+        self.note(effect)
     }
 
     fn printing_environment(&self, plan: &Plan) -> (Box<dyn Process>, Pipes) {
@@ -82,11 +93,8 @@ impl Machine for Recorder {
     }
 
     async fn create(&self, image: Image<'_>, plan: &Plan, _: bool) -> Result<(Box<dyn Process>, Pipes)> {
-        self.note(format!(
-            "create {} with {} keys",
-            plan.args.join(" "),
-            image.keys.iter().flatten().count()
-        ))?;
+        let keys = image.keys.iter().flatten().count();
+        self.note_slowly(format!("create {} with {keys} keys", plan.args.join(" "))).await?;
         let mut statuses = self.statuses.lock().unwrap();
         statuses.push(None);
         Ok(Self { container: statuses.len() - 1, ..self.clone() }.printing_environment(plan))
@@ -96,7 +104,7 @@ impl Machine for Recorder {
 #[async_trait]
 impl Process for Recorder {
     async fn start(&self) -> Result<()> {
-        self.note("start")
+        self.note_slowly("start").await
     }
 
     async fn wait(&self) -> u32 {
@@ -142,6 +150,10 @@ impl Process for Recorder {
         0
     }
 
+    fn was_starved(&self) -> bool {
+        self.starved.lock().unwrap().contains(&self.container)
+    }
+
     async fn oom_kills_above(&self, seen: u64) -> Result<u64> {
         Ok(seen + 1)
     }
@@ -151,6 +163,6 @@ impl Process for Recorder {
     }
 
     async fn delete(&self) -> Result<()> {
-        self.note("delete")
+        self.note_slowly("delete").await
     }
 }
