@@ -77,7 +77,7 @@ containers:
 - {name: b, image: busybox, command: [sh, -c, '$IDLE'], resources: {limits: {memory: 300Mi, cpu: "1"}, requests: {cpu: 10m}}}
 END
     ready free held
-    assert_eq 512 "$(vm_mib "$(qemu_pid "$(sandbox_id free)")")"
+    assert_eq $((512 + 224)) "$(vm_mib "$(qemu_pid "$(sandbox_id free)")")"
     assert_eq "2 $((100 << 20)) 50000 100000" \
         "$(within held a 'echo $(nproc) $(cat /sys/fs/cgroup/memory.max /sys/fs/cgroup/cpu.max)')"
 

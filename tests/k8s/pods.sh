@@ -247,3 +247,20 @@ full_a_pod_reaches_a_service_and_the_api_server() {
     slowly prints 'Welcome to nginx' within client client "wget -T 5 -qO- $(field service/web .spec.clusterIP)"
     refused '400 Bad Request' within client client 'wget -T 20 -O- http://$KUBERNETES_SERVICE_HOST:443'
 }
+
+full_a_running_pod_gains_a_debugger_and_is_resized() {
+    local limit='{"spec": {"containers": [{"name": "app", "resources": {"limits": {"memory": "MIB"}, "requests": {"memory": "MIB"}}}]}}'
+    pod live <<END
+shareProcessNamespace: true
+containers: [{name: app, image: busybox, command: [sh, -c, '$IDLE'], resources: {limits: {memory: 128Mi}}}]
+END
+    ready live
+    kubectl debug live --image busybox --container debugger --profile baseline -- ps
+    await_log live debugger 'sleep 600'
+    kubectl patch pod live --subresource resize --patch "${limit//MIB/100Mi}"
+    slowly prints $((100 << 20)) within live app 'cat /sys/fs/cgroup/memory.max'
+    ! is_runc || return 0
+    kubectl patch pod live --subresource resize --patch "${limit//MIB/1Gi}"
+    await_described live 'cannot grow'
+    assert_eq "$((100 << 20)) 0" "$(within live app 'cat /sys/fs/cgroup/memory.max') $(field pod/live "$(status_of app).restartCount")"
+}
