@@ -76,18 +76,20 @@ apiVersion: v1
 kind: Pod
 metadata: {name: closed, annotations: {note: mine}}
 spec:
+  restartPolicy: OnFailure
   containers:
   - name: app
     image: $REGISTRY/closed
     command: [sh, -c]
     args:
     - >-
-      dd if=/dev/zero bs=1M count=8; echo private >/dev/termination-log;
+      dd if=/dev/zero bs=1M count=8;
       httpd -p 127.0.0.1:81 -h /all; httpd -p 127.0.0.1:80 -h /all;
-      until grep -q end /all/colour; do sleep 1; done
+      until grep -q end /all/colour; do sleep 1; done; exit 1
     ports: [{containerPort: 80}, {containerPort: 81}]
     readinessProbe: {exec: {command: [test, -e, /all/mode]}, periodSeconds: 5, timeoutSeconds: 20}
     volumeMounts: [{name: all, mountPath: /all}, {name: pinned, mountPath: /pinned}]
+  - {name: brief, image: $REGISTRY/closed, command: [sh, -c, 'echo private >/dev/termination-log']}
   volumes:
   - {name: pinned, configMap: {name: pinned}}
   - name: all
@@ -97,6 +99,8 @@ spec:
       - downwardAPI: {items: [{path: note, fieldRef: {fieldPath: "metadata.annotations['note']"}}]}
 END
     await_described closed 'does not allow this command (exec)'
+    await pod/closed "$(status_of brief).state.terminated.reason" Completed
+    assert_lacks "$(field pod/closed .status)" private
     slowly is_served /note mine
     assert_eq '' "$(through 81 /note)$(kubectl logs closed)"
     refused '(exec)' kubectl exec closed -- cat /all/note
@@ -110,7 +114,5 @@ END
     assert_eq safe "$(tcx exec default/closed cat /pinned/mode)"
 
     kubectl patch configmap live --patch '{"data": {"colour": "end"}}'
-    await pod/closed "$(status_of app).lastState.terminated.reason" Completed
-    assert_lacks "$(field pod/closed .status)" private
     await_described closed 'a change of the pinned file "mode"'
 }
