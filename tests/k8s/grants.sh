@@ -111,6 +111,16 @@ test_the_same_yaml_gives_the_same_grant_however_it_is_saved() {
     tcx grant -f windows.yaml >windows.out
     assert_eq "$id" "$(granted_id windows.out)"
     tcx grant -f granted.yaml | cmp - granted.yaml
+    refused 'put -f before it' tcx grant shop.yaml
+
+    mkdir chart
+    kubectl create --dry-run=client --filename shop.yaml --output json >chart/all.json
+    echo 'not: [yaml' >chart/NOTES.txt
+    tcx grant revoke "$id"
+    tcx grant -f chart --expires 30d >chart.out 2>said
+    assert_eq "$id" "$(granted_id chart.out)"
+    assert_contains "$(<said)" 'reinstates it'
+    assert_eq 3 "$(kubectl apply --dry-run=server --filename chart.out | wc -l)"
 
     tcx grant show "${id:0:12}" >shown
     for part in 'It expires at' "from $REGISTRY/same" '/etc/shop/greeting is pinned' 'set POD to any name' wget; do

@@ -63,6 +63,12 @@ impl Common {
             "these terms are grant {}, which has had all {binds} of its starts; raise --max-binds",
             id.short()
         );
+        if same.revoked {
+            eprintln!(
+                "tcx: warning: these terms are grant {}, which was revoked; granting them reinstates it",
+                id.short()
+            );
+        }
         Ok(if self.expires.is_none() && !same.revoked { same.policy.expires() } else { asked })
     }
 }

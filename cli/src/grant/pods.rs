@@ -1,6 +1,7 @@
 //! `tcx grant -f`: a grant for each workload in Kubernetes YAML.
 
 use std::{
+    fs,
     io::{self, Write},
     path::{Path, PathBuf},
 };
@@ -23,8 +24,8 @@ const PODS: &str = "Kubernetes";
 #[derive(clap::Args)]
 #[group(id = "pods", conflicts_with = "Request", requires = "filename")]
 pub struct Request {
-    /// In place of IMAGE: grant each workload in this YAML (- is standard input), and print it ready for `kubectl apply`
-    #[arg(short, long, value_name = "FILE", help_heading = PODS)]
+    /// In place of IMAGE: grant each workload in these YAML files or directories (- is standard input), and print it ready for `kubectl apply`
+    #[arg(short, long, value_name = "FILE", num_args = 1.., help_heading = PODS)]
     filename: Vec<PathBuf>,
     /// Leave this to the host: configmap/NAME, secret/NAME, volume/NAME[:trusted], subpath/VOLUME, annotation/KEY, stdin/CONTAINER, message/CONTAINER or port/NUMBER
     #[arg(long, value_name = "KIND/NAME", value_delimiter = ',', help_heading = PODS)]
@@ -47,8 +48,27 @@ impl Request {
             let name = if path == Path::new("-") { "<stdin>".into() } else { path.display().to_string() };
             Ok((name, files::read(path)?))
         };
-        Input::parse(&self.filename.iter().map(read).collect::<Result<Vec<_>>>()?).map_err(refused)
+        let paths = self.filename.iter().map(|path| manifests(path)).collect::<Result<Vec<_>>>()?.concat();
+        Input::parse(&paths.iter().map(read).collect::<Result<Vec<_>>>()?).map_err(refused)
     }
+}
+
+pub fn is_manifest(path: &Path) -> bool {
+    path.is_file()
+        && path.extension().is_some_and(|ending| ["yaml", "yml", "json"].iter().any(|known| ending == *known))
+}
+
+/// As for kubectl, a directory stands for the manifests that are directly in it.
+fn manifests(path: &Path) -> Result<Vec<PathBuf>> {
+    if path == Path::new("-") || !path.is_dir() {
+        return Ok(vec![path.into()]);
+    }
+    let list = || fs::read_dir(path)?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>();
+    let mut paths = list().with_context(|| format!("cannot list {}", path.display()))?;
+    paths.retain(|path| is_manifest(path));
+    paths.sort();
+    ensure!(!paths.is_empty(), "{} has no .yaml, .yml or .json file; name the files", path.display());
+    Ok(paths)
 }
 
 /// Nothing is pushed or registered until all is known to be acceptable, and nothing is printed until then.
@@ -135,13 +155,13 @@ mod tests {
     fn files_take_the_common_options_and_none_of_a_containers() {
         let parse = |line: &str| Line::try_parse_from(format!("grant {line}").split(' '));
         for line in
-            ["-f a -f - --logs nobody --max-binds 2 --host h --expires 1d", "-f a --allow secret/a,port/1"]
+            ["-f a b -f - --logs nobody --max-binds 2 --host h --expires 1d", "-f a --allow secret/a,port/1"]
         {
             assert!(parse(line).unwrap().command.pods.is_given(), "{line}");
         }
         assert!(!parse("app --logs nobody").unwrap().command.pods.is_given());
         for line in [
-            "-f a app",
+            "app -f a",
             "-f a --env A=1",
             "app --allow secret/a",
             "--repository r",

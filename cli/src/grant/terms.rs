@@ -2,7 +2,7 @@
 
 use std::env;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use tcx_image::Location;
 use tcx_pki::Digest;
 use tcx_policy::{ContainerGrant, Share, Tmpfs, Ulimit, capabilities, signals};
@@ -15,7 +15,7 @@ pub const HOST: &str = "What the host may do";
 #[derive(clap::Args)]
 pub struct Request {
     /// A sealed image of yours, named as in `tcx image seal`
-    #[arg(required = true)]
+    #[arg(required = true, value_parser = parse_image)]
     image: Option<Location>,
     /// In place of the image's command
     #[arg(last = true)]
@@ -82,6 +82,14 @@ pub struct Request {
     /// Choose this variable's value
     #[arg(long, value_name = "NAME", help_heading = HOST)]
     host_env: Vec<String>,
+}
+
+fn parse_image(text: &str) -> Result<Location> {
+    ensure!(
+        !super::pods::is_manifest(text.as_ref()),
+        "that is a file of Kubernetes objects; put -f before it"
+    );
+    Ok(text.parse()?)
 }
 
 impl Request {

@@ -36,8 +36,12 @@ impl Input {
     pub fn parse(files: &[(String, Vec<u8>)]) -> Result<Self, Vec<Note>> {
         let (mut parsed, mut refusals) = (Vec::new(), Vec::new());
         for (name, bytes) in files {
-            match yaml::decode(bytes).and_then(|text| Ok((yaml::parse(&text)?, text))) {
-                Ok((documents, text)) => parsed.push(File { name: name.clone(), text, documents }),
+            let parse = |(above, text): (usize, String)| {
+                Ok(File { name: name.clone(), documents: yaml::parse(&text, above)?, text })
+            };
+            let pieces = yaml::decode(bytes).map(yaml::pieces);
+            match pieces.and_then(|pieces| pieces.into_iter().map(parse).collect::<Result<Vec<_>, _>>()) {
+                Ok(pieces) => parsed.extend(pieces),
                 Err((line, why)) => refusals.push(Place { file: name.clone(), line }.refusal(why)),
             }
         }
@@ -75,7 +79,7 @@ impl Input {
                 notes.add(place.warning(format!("a later `{key}` replaces this one; remove one")));
             }
         }
-        let nothing = "the input has no Pod, Deployment, StatefulSet, DaemonSet, Job or CronJob; check the files' names";
+        let nothing = "the input has no Pod, Deployment, StatefulSet, DaemonSet, Job or CronJob; check the files' names, and each `kind`";
         for text in workloads.is_empty().then(|| nothing.into()).into_iter().chain(allowed.unused()) {
             notes.add(Note { place: None, is_refusal: true, text });
         }

@@ -8,7 +8,11 @@ mod text;
 
 use std::{ops::Range, rc::Rc};
 
-pub use self::{edit::rewrite, parse::parse, text::decode};
+pub use self::{
+    edit::rewrite,
+    parse::parse,
+    text::{decode, pieces},
+};
 
 /// What is wrong, and on which line.
 pub type Fault = (usize, String);

@@ -14,7 +14,7 @@ pub fn rewrite(file: &str, document: &Document, wanted: &Node) -> Result<String,
     compare(file, &document.root, wanted, false, &mut splices);
     let is_right = |text: &String| {
         document.root == *wanted
-            || parse(text).is_ok_and(|read| matches!(&read[..], [only] if only.root == *wanted))
+            || parse(text, 0).is_ok_and(|read| matches!(&read[..], [only] if only.root == *wanted))
     };
     (spliced(file, document, splices).filter(is_right))
         .ok_or_else(|| format!("---\n{}\n", emit::block(&wanted.value, 0)))

@@ -21,15 +21,18 @@ struct Built {
 
 struct Reader<'a> {
     text: &'a str,
+    above: usize,
     parser: Parser<'a, StrInput<'a>>,
     anchors: HashMap<usize, Built>,
     aliased: usize,
     replaced: Vec<(usize, String)>,
 }
 
-pub fn parse(text: &str) -> Result<Vec<Document>, Fault> {
+/// `above` is the number of lines of its file before `text`.
+pub fn parse(text: &str, above: usize) -> Result<Vec<Document>, Fault> {
     let parser = Parser::new_from_str(text);
-    let mut reader = Reader { text, parser, anchors: HashMap::new(), aliased: 0, replaced: Vec::new() };
+    let mut reader =
+        Reader { text, above, parser, anchors: HashMap::new(), aliased: 0, replaced: Vec::new() };
     let mut documents: Vec<Document> = Vec::new();
     loop {
         match reader.next()? {
@@ -52,11 +55,13 @@ pub fn parse(text: &str) -> Result<Vec<Document>, Fault> {
 impl<'a> Reader<'a> {
     fn next(&mut self) -> Result<(Event<'a>, Span), Fault> {
         let event = self.parser.next_event().ok_or((1, "the YAML ends too soon".to_owned()))?;
-        event.map_err(|error| (error.marker().line(), format!("this is not YAML: {}", error.info())))
+        event.map_err(|error| {
+            (self.above + error.marker().line(), format!("this is not YAML: {}", error.info()))
+        })
     }
 
     fn node(&mut self, event: Event<'a>, span: Span, level: usize) -> Result<Built, Fault> {
-        let (line, range) = (span.start.line(), offset(span.start)..offset(span.end));
+        let (line, range) = (self.above + span.start.line(), offset(span.start)..offset(span.end));
         let too_deep = || (line, format!("this is nested more than {MAX_DEPTH} deep; flatten it"));
         if level > MAX_DEPTH {
             return Err(too_deep());

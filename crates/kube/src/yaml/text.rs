@@ -1,5 +1,7 @@
 //! From a file's bytes to the text that kubectl would parse.
 
+use serde_json::{Deserializer, Map, Value};
+
 use super::Fault;
 
 /// With no byte-order mark, and a line feed at the end of each line. Like kubectl, it takes UTF-16 that
@@ -24,4 +26,19 @@ pub fn decode(bytes: &[u8]) -> Result<String, Fault> {
     }
     let lines = text.trim_start_matches('\u{feff}').lines().flat_map(|line| line.split('\r'));
     Ok(lines.flat_map(|line| [line, "\n"]).collect())
+}
+
+/// Each of several JSON objects in a row, as kubectl prints them, or else all of `text`. Each comes with the
+/// number of lines above it.
+pub fn pieces(text: String) -> Vec<(usize, String)> {
+    let mut objects = Deserializer::from_str(&text).into_iter::<Map<String, Value>>();
+    let (mut pieces, mut start, mut above) = (Vec::new(), 0, 0);
+    while let Some(Ok(_)) = objects.next() {
+        let spaced = &text[start..objects.byte_offset()];
+        let object = spaced.trim_start();
+        above += spaced.matches('\n').count();
+        pieces.push((above - object.matches('\n').count(), format!("{object}\n")));
+        start = objects.byte_offset();
+    }
+    if pieces.len() > 1 && text[start..].trim().is_empty() { pieces } else { vec![(0, text)] }
 }

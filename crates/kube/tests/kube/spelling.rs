@@ -143,3 +143,18 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn json_objects_in_a_row_are_read_as_kubectl_prints_them() {
+    let settings = serde_json::json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "c"}});
+    let app =
+        serde_json::json!({"name": "app", "image": "app", "envFrom": [{"configMapRef": {"name": "c"}}]});
+    let pod = serde_json::json!({"apiVersion": "v1", "kind": "Pod", "spec": {"containers": [app]}});
+    let in_a_row = granted(format!("{settings:#}\n{pod:#}\n"), "");
+    assert_eq!(in_a_row.id(), granted(format!("{settings}\n---\n{pod}\n"), "").id());
+    assert!(
+        refused(format!("{settings:#}\n\n{pod}").replacen("\"c\"", "\"d\"", 1), "")[0]
+            .starts_with("a.yaml:9: ")
+    );
+    assert!(refused(format!("{settings}\n{pod}\nrest"), "")[0].contains("not YAML"));
+}
