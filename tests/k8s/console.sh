@@ -60,6 +60,10 @@ END
     kill_outright "$job"
     eventually has_forwarders 0
 
+    kubectl logs web --all-containers | tcx logs --running - >out
+    assert_eq "1 2 3 one" "$(sort out | xargs)"
+    refused "NAMESPACE/POD" tcx exec web true
+
     tcx cp default/web:/tmp/page .
     assert_eq served "$(<page)"
     # The command may be killed with its container.
@@ -80,6 +84,7 @@ END
     refused "record 0 is repeated or out of order" tcx logs <(sed '2{h;d}; 3G' log)
     refused "is not the VM's" tcx logs <(sed '2i tcx: forged' log)
     exits 3 tcx logs <(sed '$d' log)
+    exits 3 tcx logs <(kubectl logs web --container first && cat log)
 
     # The cluster's word is checked.
     kubectl annotate --overwrite pod web io.tcx.grant=000000000000

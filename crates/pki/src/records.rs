@@ -131,11 +131,13 @@ pub struct Reader {
     key: BoxKey,
     run: Option<Run>,
     headers: Vec<crate::Digest>,
+    /// Containers whose runs had no end yet when another container's began.
+    unfinished: Vec<Name>,
 }
 
 impl Reader {
     pub fn new(domain: Domain, owner: Name, key: BoxKey) -> Self {
-        Self { domain, owner, key, run: None, headers: Vec::new() }
+        Self { domain, owner, key, run: None, headers: Vec::new(), unfinished: Vec::new() }
     }
 
     /// Takes one line, which may have a prefix such as a timestamp.
@@ -166,12 +168,7 @@ impl Reader {
         let run = self.run.as_ref().ok_or_else(|| {
             refusal!(BadRecord, "the input has no log header; give the whole log, from its first line")
         })?;
-        require!(
-            run.closed,
-            BadRecord,
-            "the log has no closing record: the container is still running, or it crashed, or the log was cut off"
-        );
-        Ok(())
+        require_end(run.closed && self.unfinished.is_empty())
     }
 
     fn header(&mut self, text: &str, events: &mut Vec<Event>) -> Result<()> {
@@ -192,9 +189,14 @@ impl Reader {
         require!(!self.headers.contains(&header.digest), BadRecord, "the log header is repeated");
         let key = Secret::from_slice(&self.key.open(&key_context(header.signer.key), &header.key)?)?;
 
-        if self.run.is_some() {
-            events.extend(self.finish().err().map(Event::Fault));
+        // `kubectl logs --all-containers` gives one container after another, each as far as it has got.
+        let mut is_in_order = true;
+        match (self.run.take().filter(|run| !run.closed), &header.container) {
+            (Some(Run { container: Some(last), .. }), Some(_)) => self.unfinished.push(last),
+            (open, _) => is_in_order = open.is_none(),
         }
+        is_in_order &= header.container.as_ref().is_none_or(|name| !self.unfinished.contains(name));
+        events.extend(require_end(is_in_order).err().map(Event::Fault));
         self.headers.push(header.digest);
         self.run = Some(Run { key, next: 0, closed: false, container: header.container.clone() });
         events.push(Event::Opened(Box::new(receipt)));
@@ -228,4 +230,13 @@ impl Reader {
         }
         Ok(())
     }
+}
+
+fn require_end(is_there: bool) -> Result<()> {
+    require!(
+        is_there,
+        BadRecord,
+        "the log has no closing record: the container is still running, or it crashed, or the log was cut off"
+    );
+    Ok(())
 }

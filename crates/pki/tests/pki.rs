@@ -216,6 +216,24 @@ fn a_header_names_the_container_of_its_run_or_none() {
     assert_eq!(reader.container(), None);
 }
 
+#[test]
+fn only_another_containers_run_may_follow_one_that_has_no_end() {
+    let (vm, key) = (credential(Role::Vm), BoxKey::from_seed(&LOG_SEED));
+    let header = |name: &str| {
+        Writer::for_container(&vm, &receipt_of(&vm, "alice"), &key.public(), &name.parse().unwrap())
+            .unwrap()
+            .1
+    };
+    for names in [&["web", "web"][..], &["web", "proxy", "web"]] {
+        let mut reader =
+            Reader::new(ROOT.domain.clone(), "alice".parse().unwrap(), BoxKey::from_seed(&LOG_SEED));
+        let (last, first) = names.split_last().unwrap();
+        assert!(first.iter().all(|name| matches!(reader.line(&header(name))[..], [Event::Opened(_)])));
+        assert!(reader.finish().is_err());
+        assert!(matches!(reader.line(&header(last))[..], [Event::Fault(_), Event::Opened(_)]));
+    }
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::with_cases(300) })]
 
