@@ -54,9 +54,9 @@ impl Containers {
             }
         };
         let found = self.present.iter().rfind(|container| container.granted_as == name);
-        found
-            .cloned()
-            .ok_or_else(|| refusal!(NotFound, "the VM runs no container {name:?}; it has: {}", self.names()))
+        found.cloned().ok_or_else(|| {
+            refusal!(NotFound, "the VM runs no container {name:?} now; it has: {}", self.names())
+        })
     }
 
     fn default_name<'a>(&'a self, policy: Option<&'a Policy>) -> Result<&'a str> {

@@ -49,7 +49,7 @@ impl Console {
         }
         if let (Some(Mode::Granted), Some(grant), None) = (report.mode, report.grant, &expected.grant) {
             eprintln!(
-                "tcx: the host led to a VM of your grant {0}; `--grant {0}` refuses any other",
+                "tcx: verified a VM of your grant {0}; add `--grant {0}` to accept no other",
                 grant.short()
             );
         }

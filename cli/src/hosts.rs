@@ -76,7 +76,9 @@ impl Survey {
         let matches = |id: &str| {
             whole.as_ref().map_or(!container.is_empty() && id.starts_with(container), |whole| id == whole)
         };
-        let absent = format!("container {container:?}; it must be running, with `--runtime tcx`");
+        let absent = format!(
+            "container {container:?} (a pod is written NAMESPACE/POD); it must be running, with `--runtime tcx`"
+        );
         self.only(container, &absent, |vm| matches(&vm.id))
     }
 

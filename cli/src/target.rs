@@ -56,8 +56,11 @@ impl Target {
                     )
                 }
                 Ok(pod) => {
-                    let absent =
-                        || format!("the cluster has no pod {name}; see `kubectl get pods --all-namespaces`");
+                    let absent = || {
+                        format!(
+                            "the cluster has no pod {name}; write NAMESPACE/POD, as `kubectl get pods --all-namespaces` shows them"
+                        )
+                    };
                     return pod.map(Place::from).with_context(absent);
                 }
                 Err(refusal) => do_without_cluster(&refusal),

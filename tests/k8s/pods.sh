@@ -261,6 +261,6 @@ END
     slowly prints $((100 << 20)) within live app 'cat /sys/fs/cgroup/memory.max'
     ! is_runc || return 0
     kubectl patch pod live --subresource resize --patch "${limit//MIB/1Gi}"
-    await_described live 'cannot grow'
+    slowly prints 'cannot grow' field pod/live '.status.conditions[*].message'
     assert_eq "$((100 << 20)) 0" "$(within live app 'cat /sys/fs/cgroup/memory.max') $(field pod/live "$(status_of app).restartCount")"
 }

@@ -119,8 +119,10 @@ pub(crate) async fn last_words(mut stderr: impl AsyncRead + Unpin) -> Refusal {
     let said = String::from_utf8_lossy(&said);
     let line = said.trim().lines().last().unwrap_or("it ended, and gave no reason");
     let line = line.replace(char::is_control, " ");
-    // Asking again would not help with the first two.
-    if line.contains("(NotFound)") || line.contains("pod is not running") {
+    // Asking again would not help with the first three.
+    if line.contains("pod is not running") {
+        refusal!(NotFound, "the pod is not running, and `kubectl describe pod` says why (kubectl: {line})")
+    } else if line.contains("(NotFound)") {
         refusal!(NotFound, "kubectl: {line}")
     } else if line.contains("forbidden") {
         refusal!(Unauthenticated, "kubectl: {line}")

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use tcx_pki::{Digest, Name, Result, refusal, require, statements::Mode};
 
-use crate::{ContainerRequest, Logs, Policy, request::for_pod, signals};
+use crate::{ContainerRequest, Logs, Policy, signals};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Caller {
@@ -152,8 +152,11 @@ pub fn decide(bound: Option<&Bound>, caller: &Caller, action: Action<'_>) -> Res
             let copied =
                 policy.container(container)?.member.as_ref().and_then(|member| member.copies.get(path));
             if let Some(excess) = copied.map_or(Some("any files".into()), |copied| copied.excess(files)) {
-                let excess = for_pod(&format!("{excess} at {path:?} (copies)"));
-                return Err(refusal!(NotGranted, "grant {} does not allow {excess}", policy.id().short()));
+                return Err(refusal!(
+                    NotGranted,
+                    "grant {} does not allow {excess} at {path:?} (copies); apply the ConfigMaps and Secrets that were granted with this pod, or grant it again",
+                    policy.id().short()
+                ));
             }
         }
         Action::Forward { port } => {

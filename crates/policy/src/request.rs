@@ -171,7 +171,7 @@ impl ContainerRequest {
 }
 
 /// An excess with a pod's cure in place of Docker's.
-pub(crate) fn for_pod(excess: &str) -> String {
+fn for_pod(excess: &str) -> String {
     let what = excess.rsplit_once("); ").map_or(excess.into(), |(what, _)| format!("{what})"));
     format!("{what}; apply the pod as `tcx grant -f` printed it, or grant it again")
 }

@@ -126,7 +126,7 @@ pub async fn member(
         None => {
             let sealed = sealed.as_ref().with_context(|| {
                 format!(
-                    "the pod's grant does not allow the image of container {} (image): it is not one that `tcx grant -f` printed; apply that YAML, or grant the pod again [wrong-image]",
+                    "the pod's grant does not allow the image of container {} (image): it is not one that `tcx grant -f` printed; apply that YAML, or grant the pod again; in place of `kubectl debug`, use `tcx exec` [wrong-image]",
                     member.name
                 )
             })?;
