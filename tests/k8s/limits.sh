@@ -52,10 +52,10 @@ END
     assert_contains "$(cgroup_of "$qemu")" "pod$(field pod/greedy .metadata.uid)/"
     echo "measured: a limit of $1 MiB has a VM of $(vm_mib "$qemu"), and the host adds $(host_share_mib "$qemu") at the start"
 
-    # Most of the limit is held while the disk is filled and read back.
+    # Most of the limit is held while the disk is filled, and half of it read back.
     within greedy app "dd if=/dev/zero of=/held/most bs=1M count=$(($1 * 3 / 4))"
     refused 'No space left' within greedy app 'dd if=/dev/zero of=/all bs=1M'
-    (($(within greedy app 'sync; cat /all | wc -c') > ($2 << 20) / 2)) || fail "the disk held too little"
+    assert_eq $(($2 << 19)) "$(within greedy app "sync; dd if=/all bs=512K count=$2 2>/dev/null | wc -c")"
     within greedy app 'rm /all; touch /dev/shm/grow'
     await pod/greedy "$(status_of app).lastState.terminated.reason" OOMKilled
 

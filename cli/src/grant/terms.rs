@@ -89,7 +89,7 @@ fn parse_image(text: &str) -> Result<Location> {
         !super::pods::is_manifest(text.as_ref()),
         "that is a file of Kubernetes objects; put -f before it"
     );
-    Ok(text.parse()?)
+    text.parse()
 }
 
 impl Request {
