@@ -15,7 +15,7 @@ start_locked_registry() {
     jq -n --argjson auth "$auth" '{version: "0.1", storage: {filesystem: {rootdirectory: "storage"}}, auth: $auth,
         http: {addr: "127.0.0.1:5001", tls: {certificate: "cert.pem", key: "key.pem"}}}' >registry.yml
     trap 'stop_daemons || true; remove_tree /etc/docker/certs.d' EXIT
-    start_daemon locked docker-registry serve registry.yml
+    start_daemon locked env --chdir="$PWD" docker-registry serve registry.yml
     await_daemon locked curl --max-time 5 --cacert ca.crt "https://$LOCKED/v2/"
     export DOCKER_CONFIG=$PWD/docker
     mkdir docker
@@ -112,7 +112,7 @@ test_a_registry_that_takes_tokens() {
     openssl req -x509 -newkey rsa:2048 -nodes -keyout token.key -out token.crt -subj /CN=tokens 2>/dev/null
     start_locked_registry '{"token": {"realm": "http://127.0.0.1:5002/", "service": "locked", "issuer": "tokens",
         "rootcertbundle": "token.crt"}}'
-    start_daemon tokens python3 -B "$VM_TESTS/fixtures/tokens.py" 5002
+    start_daemon tokens env --chdir="$PWD" python3 -B "$VM_TESTS/fixtures/tokens.py" 5002
     await_daemon tokens curl --max-time 5 http://127.0.0.1:5002/
     trust /etc/docker/certs.d
 
