@@ -26,7 +26,10 @@ field() { kubectl get "$1" --output "jsonpath={$2}"; }
 status_of() { echo ".status.containerStatuses[?(@.name==\"$1\")]"; }
 
 # await OBJECT JSONPATH VALUE: waits until that field has the value.
-await() { kubectl wait --timeout 180s --for "jsonpath={$2}=$3" "$1" >/dev/null; }
+await() {
+    kubectl wait --timeout 180s --for "jsonpath={$2}=$3" "$1" >/dev/null ||
+        fail "$2 never became $3; the status of $1 is: $(field "$1" .status)"
+}
 
 # ready POD...
 ready() { kubectl wait --timeout 180s --for condition=Ready pod "$@" >/dev/null; }

@@ -176,7 +176,7 @@ test_a_container_ends_with_its_shim_or_its_qemu() {
     start_counter next granted
 }
 
-test_what_ends_while_the_host_service_is_away_is_settled_when_it_returns() {
+full_what_ends_while_the_host_service_is_away_is_settled_when_it_returns() {
     local no_qemu no_shim
     no_qemu=$(start_counter no-qemu local)
     no_shim=$(start_counter no-shim local)
@@ -254,7 +254,7 @@ full_a_root_vm_that_hangs_is_replaced() {
     has_ended "$hung"
 }
 
-test_a_flood_of_output_is_held_back_in_the_guest() {
+full_a_flood_of_output_is_held_back_in_the_guest() {
     local id shim host before
     mkfifo unread
     exec 3<>unread
@@ -303,7 +303,7 @@ end_brief_domain() {
     stop_daemons
 }
 
-test_containers_outlast_renewal_expiry_and_revocation() {
+full_containers_outlast_renewal_expiry_and_revocation() {
     local GRANTED=$REGISTRY/brief grant waiting
     refused "choose from 10s" tcx-deploy serve --certificate-lifetime 1s
     TCX_DEPLOY_CERTIFICATE_LIFETIME=${LIFETIME}s own_domain brief 7471

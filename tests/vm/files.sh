@@ -70,7 +70,7 @@ test_user_of_a_sealed_image() {
     users_match_runc sealed
 }
 
-test_user_of_a_plain_image() {
+full_user_of_a_plain_image() {
     users_match_runc plain
 }
 

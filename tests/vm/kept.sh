@@ -57,7 +57,7 @@ test_a_crash_is_refused_unless_the_container_is_disposable() {
     assert_eq 1 "$(docker exec spare sh -c 'until [ -s /runs ]; do :; done; wc -l </runs')"
 }
 
-test_a_failed_start_and_an_outage_lose_nothing() {
+full_a_failed_start_and_an_outage_lose_nothing() {
     trap heal_rig EXIT
     mkdir shared
     docker run -d --name app --runtime tcx --volume "$PWD/shared:/shared" busybox sh -c "$COUNT; sleep 600"
