@@ -16,7 +16,7 @@ test-full:
 	TCX_RIG_NO_BUILD=1 tests/variants
 
 test-rest:
-	$(MAKE) --jobs=1 --keep-going test-code test-pods
+	$(MAKE) --jobs=1 --keep-going test-code test-images test-pods
 
 test-code:
 	nice $(MAKE) --jobs=1 --keep-going test-rust lint
@@ -25,7 +25,7 @@ test-pods:
 	TCX_RIG_NO_BUILD=1 $(MAKE) --jobs=1 --keep-going test-k8s $(if $(filter 1,$(TCX_FULL)),critest)
 
 test-machines:
-	TCX_RIG_NO_BUILD=1 $(MAKE) --jobs=1 --keep-going test-vm test-images
+	TCX_RIG_NO_BUILD=1 $(MAKE) --jobs=1 test-vm
 
 lint:
 	@scripts/prerequisites shellcheck python3-venv
