@@ -17,7 +17,6 @@ mod serve;
 mod sim;
 mod socket;
 mod tap;
-mod tenants;
 mod user;
 mod vm;
 mod vsock;

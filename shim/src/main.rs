@@ -14,7 +14,6 @@ mod hooks;
 mod image;
 mod network;
 mod process;
-mod remote;
 mod sandbox;
 mod service;
 mod shares;

@@ -68,7 +68,6 @@ pub enum Code {
     WrongDomain,
     BadToken,
     NameTaken,
-    OverQuota,
 
     BadEvidence,
     MissingCollateral,

@@ -1,16 +1,14 @@
-//! An ordinary image's layers, converted to disks.
+//! An ordinary image's layers, converted to public disks.
 
 use std::{
     fs,
     path::{Path, PathBuf},
-    sync::Arc,
 };
 
 use anyhow::{Context, Result};
 use futures_util::{StreamExt, TryStreamExt, stream};
-use tcx_image::convert::{self, Cache, Converted};
-use tcx_layer::OwnerSecret;
-use tcx_proto::host::attach_disks_request::Layer;
+use tcx_image::convert::{self, Cache};
+use tcx_layer::Layer;
 
 use super::overlay::Overlay;
 
@@ -22,29 +20,19 @@ enum Source {
     Private(PathBuf),
 }
 
-pub fn disk_of(Converted { layer, disk, .. }: &Converted) -> Layer {
-    Layer { digest: layer.digest.to_string(), path: disk.display().to_string() }
-}
-
-/// The layers of `root`, lowest first. They are public, unless there is a `secret` to seal them with.
-pub async fn convert(
-    cache_dir: PathBuf,
-    bundle: PathBuf,
-    root: PathBuf,
-    secret: Option<OwnerSecret>,
-) -> Result<Vec<Converted>> {
+/// The layers of `root` and their disk files, lowest first.
+pub async fn convert(cache_dir: PathBuf, bundle: PathBuf, root: PathBuf) -> Result<Vec<(Layer, PathBuf)>> {
     let mountinfo = fs::read("/proc/self/mountinfo").context("cannot list the mounts")?;
     let sources = sources(Overlay::at(&root, &mountinfo), root)?;
-    let cache = Arc::new(Cache::sealing(&cache_dir, secret.clone())?);
+    Cache::open(&cache_dir)?;
     // The bundle is in memory, and containerd links a directory on disk into it.
     let scratch = Some(bundle.join("work")).filter(|work| work.is_dir()).unwrap_or(bundle);
 
     let conversions = sources.into_iter().enumerate().map(|(index, source)| {
-        let (cache, secret, disk) =
-            (cache.clone(), secret.clone(), scratch.join(format!("tcx-layer-{index}")));
+        let (cache_dir, disk) = (cache_dir.clone(), scratch.join(format!("tcx-layer-{index}")));
         let work = move || match source {
-            Source::Shared(dir) => cache.convert(&dir),
-            Source::Private(dir) => convert::sealing(&dir, &disk, secret.as_ref()),
+            Source::Shared(dir) => Cache::open(&cache_dir)?.layer(&dir),
+            Source::Private(dir) => Ok((convert::directory(&dir, &disk)?, disk)),
         };
         async { tokio::task::spawn_blocking(work).await? }
     });
@@ -55,7 +43,7 @@ pub async fn convert(
         .await?;
 
     tokio::task::spawn_blocking(move || {
-        if let Err(error) = cache.prune() {
+        if let Err(error) = Cache::open(&cache_dir).and_then(|cache| cache.prune()) {
             tracing::warn!("cannot prune the layer cache: {error:#}");
         }
     });

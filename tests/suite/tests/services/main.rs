@@ -14,6 +14,5 @@ mod hostile_shim;
 mod kept_disks;
 mod owner;
 mod pod_binds;
-mod remote;
 mod root_vms;
 mod world;
