@@ -1,6 +1,6 @@
 # Each target installs and builds what it needs, and says so.
 
-.PHONY: demo test test-full test-rest test-code test-pods test-machines lint test-rust test-images test-vm test-k8s critest soak fuzz
+.PHONY: demo test test-full test-rest test-code test-pods test-machines lint test-rust test-images test-vm test-k8s test-remote critest soak fuzz
 
 demo:
 	tests/rig scripts/demo
@@ -22,7 +22,7 @@ test-code:
 	nice $(MAKE) --jobs=1 --keep-going test-rust lint
 
 test-pods:
-	TCX_RIG_NO_BUILD=1 $(MAKE) --jobs=1 --keep-going test-k8s $(if $(filter 1,$(TCX_FULL)),critest)
+	TCX_RIG_NO_BUILD=1 $(MAKE) --jobs=1 --keep-going test-k8s test-remote $(if $(filter 1,$(TCX_FULL)),critest)
 
 test-machines:
 	TCX_RIG_NO_BUILD=1 $(MAKE) --jobs=1 test-vm
@@ -44,6 +44,10 @@ test-vm:
 
 test-k8s:
 	tests/rig --k8s tests/k8s/run
+
+test-remote:
+	tests/rig --remote tests/remote/run
+	$(if $(filter 1,$(TCX_FULL)),tests/rig --remote tests/vm/run compare)
 
 critest:
 	tests/critest

@@ -67,6 +67,7 @@ impl Once {
                 grant: policy.id().to_string(),
                 mode: mode.to_string(),
                 keeps_disk: disk_secret.is_some(),
+                can_tunnel: true,
             }
         });
         *attempt = Some(Attempt(selector, answer.clone()));

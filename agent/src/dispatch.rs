@@ -225,6 +225,9 @@ impl Agent {
         if open.resolver {
             return self.0.sandbox.resolver(self.allow(session, Action::Configure)?);
         }
+        if open.frames {
+            return self.0.sandbox.frames(self.allow(session, Action::Configure)?);
+        }
         if let Some(share) = &open.share {
             let allowed =
                 self.allow(session, Action::Share { container: &share.granted_as, path: &share.path })?;

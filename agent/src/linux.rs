@@ -125,7 +125,7 @@ impl Machine for Linux {
             Some(network) => network,
             none => {
                 rustix::system::sethostname(configure.hostname.as_bytes()).doing("set the host name")?;
-                none.insert(network::Network::new().await?)
+                none.insert(network::Network::new(configure.tunnelled).await?)
             }
         };
         let given = [&configure.resolv_conf, &configure.hosts, &configure.etc_hostname];
@@ -141,6 +141,11 @@ impl Machine for Linux {
 
     async fn resolver(&self) -> Result<DuplexStream> {
         resolver::start().await.doing("listen for DNS queries")
+    }
+
+    async fn frames(&self) -> Result<DuplexStream> {
+        let tap = self.network.lock().await.as_mut().and_then(|network| network.tap.take());
+        tcx_tap::carry(required(tap, "tap")?).doing("carry its frames")
     }
 
     async fn connect(&self, port: u16) -> Result<Box<dyn Io>> {

@@ -31,6 +31,9 @@ pub trait Machine: Send + Sync {
     /// Starts taking DNS queries, which come out of the stream that it gives.
     async fn resolver(&self) -> Result<DuplexStream>;
 
+    /// The frames of a tunnelled sandbox, once it is configured.
+    async fn frames(&self) -> Result<DuplexStream>;
+
     /// A connection to this port of the sandbox's loopback.
     async fn connect(&self, port: u16) -> Result<Box<dyn Io>>;
 

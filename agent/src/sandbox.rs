@@ -28,6 +28,7 @@ pub(crate) struct Sandbox {
     pub machine: Box<dyn Machine>,
     pub shares: Shares,
     resolver: OnceLock<Endpoint>,
+    frames: OnceLock<Endpoint>,
     containers: Mutex<Containers>,
     /// Held by every call that changes mounts.
     setup: tokio::sync::Mutex<Setup>,
@@ -48,6 +49,7 @@ impl Sandbox {
             machine,
             shares: Shares::default(),
             resolver: OnceLock::new(),
+            frames: OnceLock::new(),
             containers: Mutex::default(),
             setup: tokio::sync::Mutex::default(),
         }
@@ -100,6 +102,11 @@ impl Sandbox {
                 OutOfOrder,
                 "the sandbox is configured already, with another host name"
             );
+            require!(
+                last.tunnelled == configure.tunnelled,
+                OutOfOrder,
+                "the sandbox is configured already, with another card"
+            );
             // A reader that met two versions could piece `localhost` together from them.
             if binding.bound.mode == Mode::Granted {
                 configure.hosts.clone_from(&last.hosts);
@@ -114,6 +121,10 @@ impl Sandbox {
                 let (queries, answers) = tokio::io::split(self.machine.resolver().await?);
                 self.resolver.get_or_init(|| Endpoint::new(queries, answers));
             }
+            if configure.tunnelled && self.frames.get().is_none() {
+                let (outward, inward) = tokio::io::split(self.machine.frames().await?);
+                self.frames.get_or_init(|| Endpoint::new(outward, inward));
+            }
             Ok(())
         };
         let answer = apply.await;
@@ -122,6 +133,10 @@ impl Sandbox {
 
     pub fn resolver(&self, _: Allowed) -> Result<Endpoint> {
         self.resolver.get().cloned().ok_or_else(|| refusal!(OutOfOrder, "the sandbox has no resolver yet"))
+    }
+
+    pub fn frames(&self, _: Allowed) -> Result<Endpoint> {
+        self.frames.get().cloned().ok_or_else(|| refusal!(OutOfOrder, "the sandbox is not tunnelled"))
     }
 
     /// One connection, which the caller must keep in being.

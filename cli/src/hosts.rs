@@ -1,10 +1,10 @@
 //! Finding VMs, on this machine and on the domain's hosts. Nothing that a host says here is trusted.
 
-use std::{env, path::PathBuf, process::Stdio, time::Duration};
+use std::{collections::BTreeMap, env, path::PathBuf, process::Stdio, time::Duration};
 
 use anyhow::{Result, bail};
 use futures_util::future::join_all;
-use tcx_client::{Deploy, Identity, Route, host::Host, kubectl::PodName};
+use tcx_client::{Deploy, Identity, Route, host::Host, kubectl::PodName, remote::Settings};
 use tcx_pki::Refusal;
 use tcx_proto::host::Vm;
 use tcx_transport::deadline;
@@ -38,9 +38,21 @@ pub async fn local() -> Option<(String, Host)> {
 /// The domain's hosts, then this machine's.
 pub async fn all(identity: &Identity, deploy: &Deploy) -> Result<Vec<(String, Host)>> {
     let now = deploy.now().await?;
-    let network = deploy.hosts().await?.into_iter();
-    let network = network.map(|host| {
-        (host.name, Host::Network { address: host.address, credential: identity.credential.clone(), now })
+    let mut network: BTreeMap<_, _> =
+        deploy.hosts().await?.into_iter().map(|host| (host.name, host.address)).collect();
+    // The settings may be those of an identity in another domain.
+    let added = Settings::load(&Settings::path())?.filter(|settings| {
+        Identity::load(&settings.home)
+            .is_ok_and(|own| own.credential.domain.id() == identity.credential.domain.id())
+    });
+    network.extend(
+        added
+            .into_iter()
+            .flat_map(|settings| settings.hosts)
+            .map(|(name, address)| (name.to_string(), address)),
+    );
+    let network = network.into_iter().map(|(name, address)| {
+        (name, Host::Network { address, credential: identity.credential.clone(), now })
     });
     Ok(network.chain(local().await).collect())
 }

@@ -11,6 +11,7 @@ mod exec;
 mod expected;
 mod files;
 mod grant;
+mod host;
 mod hosts;
 mod image;
 mod logs;
@@ -54,6 +55,9 @@ enum Command {
     Image(image::Command),
     /// Let hosts run a sealed image, and print the grant's id
     Grant(Box<grant::Command>),
+    /// Choose the host that runs this machine's containers
+    #[command(subcommand)]
+    Host(host::Command),
     /// List running VMs, on their hosts' word
     Ps(ps::Command),
     /// Verify a running container or pod, or all of a grant's, with fresh evidence
@@ -104,6 +108,7 @@ async fn run(Arguments { home, command }: Arguments) -> Result<ExitCode> {
         }
         Command::Image(command) => image::run(command, &identity()?).await?,
         Command::Grant(command) => grant::run(*command, &identity()?).await?,
+        Command::Host(command) => host::run(command, &home).await?,
         Command::Ps(command) => return ps::run(command, identity()).await,
         Command::Attest(command) => return attest::run(command, &identity()?).await,
         Command::Exec(command) => return exec::run(command, identity()).await,

@@ -1,4 +1,6 @@
-//! The `Host` service: everything for root on the Unix socket, and a little for owners over TLS.
+//! The `Host` service: for root on the Unix socket, and for owners over TLS.
+
+mod tenancy;
 
 use std::sync::Arc;
 
@@ -7,25 +9,28 @@ use tcx_proto::{
     Reply,
     common::{self, Empty, Version},
     host::{
-        AcquireRequest, AttachDisksRequest, AttachNetworkRequest, Disks, LabelRequest, Tap, Tunnel, Vm, VmId,
-        VmList,
+        self as proto, AcquireRequest, AttachDisksRequest, AttachNetworkRequest, Disks, LabelRequest, Labels,
+        Tap, Tunnel, VmId, VmList,
         host_server::{self, HostServer},
+        tenancy_server::TenancyServer,
         tunnel::Part,
     },
     ports, refusal_of, reply, required,
 };
-use tcx_transport::{CALL_TIMEOUT, Session, deadline, tunnel};
+use tcx_transport::{CALL_TIMEOUT, Server, Session, deadline, either, tunnel};
 use tonic::{Request, Streaming};
 
 use crate::{
     error::During,
-    fleet::{Fleet, no_such_vm},
+    fleet::{Fleet, check_id, no_such_vm},
     host::Host,
     process::Identity,
-    vm::{Record, Size},
+    tenants::{Tenant, Tenants, Terms, qualified},
+    vm::{Guest, Record, Size, Vm},
 };
 
 const MAX_MESSAGE: usize = 1 << 20;
+const MAX_LABEL: usize = 512;
 
 /// Who is at the other end of a connection.
 pub enum Caller {
@@ -34,28 +39,36 @@ pub enum Caller {
     Remote(Session),
 }
 
+/// What all connections share.
+#[derive(Clone)]
+pub struct Parts {
+    pub host: Arc<Host>,
+    pub fleet: Arc<Fleet>,
+    pub tenants: Arc<Tenants>,
+}
+
 /// The service for one connection.
 pub struct Api {
-    host: Arc<Host>,
-    fleet: Arc<Fleet>,
+    parts: Parts,
     caller: Caller,
 }
 
-pub fn server(host: Arc<Host>, fleet: Arc<Fleet>, caller: Caller) -> HostServer<Api> {
-    HostServer::new(Api { host, fleet, caller }).max_decoding_message_size(MAX_MESSAGE)
+impl Parts {
+    pub async fn open(host: Arc<Host>) -> Result<Self> {
+        let fleet = Fleet::open(host.clone()).await?;
+        Ok(Self { tenants: Tenants::open(host.clone(), fleet.clone())?, host, fleet })
+    }
+
+    pub fn server(&self, caller: Caller) -> impl Server + use<> {
+        let api = Arc::new(Api { parts: self.clone(), caller });
+        either(
+            TenancyServer::from_arc(api.clone()).max_decoding_message_size(MAX_MESSAGE),
+            HostServer::from_arc(api).max_decoding_message_size(MAX_MESSAGE),
+        )
+    }
 }
 
 impl Api {
-    /// The only way to the calls that change something.
-    fn as_root(&self) -> Result<&Arc<Fleet>> {
-        require!(
-            matches!(self.caller, Caller::Root(_)),
-            WrongRole,
-            "only root on the host itself may make this call"
-        );
-        Ok(&self.fleet)
-    }
-
     /// The owner whose VMs the caller may see, or `None` for all.
     fn owner(&self) -> Result<Option<&Name>> {
         match &self.caller {
@@ -64,8 +77,33 @@ impl Api {
         }
     }
 
-    async fn acquire_vm(&self, request: AcquireRequest) -> Result<Vm> {
-        let fleet = self.as_root()?;
+    /// The only way to the calls that change something. `None` for root.
+    fn tenant(&self) -> Result<Option<(Arc<Tenant>, &Terms)>> {
+        self.owner()?.map(|owner| self.parts.tenants.admit(owner)).transpose()
+    }
+
+    /// The fleet's id of a VM that the caller may change.
+    fn own(&self, id: &str) -> Result<String> {
+        let Some((tenant, _)) = self.tenant()? else { return Ok(id.into()) };
+        let found = self.parts.fleet.get(&qualified(&tenant.name, id)).map(|vm| vm.record());
+        Ok(found.ok().filter(|record| record.is_leased_to(&tenant.name)).ok_or_else(|| no_such_vm(id))?.id)
+    }
+
+    fn running(&self, id: &str) -> Result<Arc<Vm>> {
+        self.parts.fleet.running(&self.own(id)?)
+    }
+
+    async fn acquire_vm(&self, request: AcquireRequest) -> Result<proto::Vm> {
+        let Parts { host, fleet, .. } = &self.parts;
+        let memory_mib =
+            if request.memory_mib == 0 { host.config.default_memory_mib } else { request.memory_mib };
+        let size = Size { memory_mib, vcpus: request.vcpus.max(1) };
+        if let Some((tenant, _)) = self.tenant()? {
+            // Its owner asks again after a broken connection. If it does not, the lease ends the VM.
+            let host = host.clone();
+            let vm = uninterrupted(async move { tenant.acquire(&host, request, size).await }).await?;
+            return Ok(as_owner_sees(vm.record()));
+        }
         let lessee = match &self.caller {
             Caller::Root(Some(process)) if request.end_with_caller => Some(process.clone()),
             _ if request.end_with_caller => {
@@ -76,20 +114,17 @@ impl Api {
             }
             _ => None,
         };
-        let memory_mib =
-            if request.memory_mib == 0 { self.host.config.default_memory_mib } else { request.memory_mib };
-        let size = Size { memory_mib, vcpus: request.vcpus.max(1) };
+        check_id(&request.id)?;
         let cgroup = Some(request.cgroup).filter(|name| !name.is_empty());
-        Ok(fleet.acquire(&request.id, size, lessee, cgroup).await?.record().into())
+        let wanted = Record { cgroup, ..Record::new(host, &request.id, Guest::Agent, size, lessee) };
+        Ok(fleet.acquire(wanted, |_| Ok(())).await?.record().into())
     }
 
     async fn open_tunnel(&self, mut incoming: Streaming<Tunnel>) -> Result<tunnel::Replies> {
-        let owner = self.owner()?;
-        let first = deadline(CALL_TIMEOUT, "the tunnel's first message", async {
-            incoming.message().await.map_err(refusal_of)
-        })
-        .await?;
-        let Some(Tunnel { part: Some(Part::Open(open)) }) = first else {
+        let (owner, fleet) = (self.owner()?, &self.parts.fleet);
+        let Some(Tunnel { part: Some(Part::Open(open)) }) =
+            next(&mut incoming, "the tunnel's first message").await?
+        else {
             return Err(refusal!(Malformed, "a tunnel's first message must be `open`"));
         };
         require!(
@@ -97,16 +132,28 @@ impl Api {
             WrongRole,
             "only root on the host itself may reach the agent's plain port"
         );
-        if !is_visible(&self.fleet.get(&open.id)?.record(), owner) {
-            return Err(no_such_vm(&open.id));
-        }
+        let mut ids = owner.map(|owner| qualified(owner, &open.id)).into_iter().chain([open.id.clone()]);
+        let id = ids.find(|id| fleet.get(id).is_ok_and(|vm| is_visible(&vm.record(), owner)));
+        let vm = fleet.running(&id.ok_or_else(|| no_such_vm(&open.id))?)?;
         let port = if open.as_owner { ports::AGENT_OWNER } else { ports::AGENT_HOST };
-        Ok(tunnel::relay(incoming, self.fleet.running(&open.id)?.vsock().connect(port).await?))
+        Ok(tunnel::relay(incoming, vm.vsock().connect(port).await?))
     }
 }
 
 fn is_visible(record: &Record, owner: Option<&Name>) -> bool {
-    owner.is_none_or(|owner| owner.as_str() == record.labels.owner)
+    owner.is_none_or(|owner| match &record.lease {
+        Some(lease) => lease.owner == *owner,
+        None => owner.as_str() == record.labels.owner,
+    })
+}
+
+fn as_owner_sees(mut record: Record) -> proto::Vm {
+    record.id = record.lease.take().map_or(record.id, |lease| lease.id);
+    record.into()
+}
+
+async fn next<T>(incoming: &mut Streaming<T>, what: &str) -> Result<Option<T>> {
+    deadline(CALL_TIMEOUT, what, async { incoming.message().await.map_err(refusal_of) }).await
 }
 
 /// Runs `work` to its end even if the caller goes away, so that QEMU and the record agree.
@@ -124,56 +171,67 @@ impl host_server::Host for Api {
         reply(request.get_ref().agree())
     }
 
-    async fn acquire(&self, request: Request<AcquireRequest>) -> Reply<Vm> {
+    async fn acquire(&self, request: Request<AcquireRequest>) -> Reply<proto::Vm> {
         reply(self.acquire_vm(request.into_inner()).await)
     }
 
     async fn attach_disks(&self, request: Request<AttachDisksRequest>) -> Reply<Disks> {
         let request = request.into_inner();
-        let vm = self.as_root().and_then(|fleet| fleet.running(&request.id));
-        reply(uninterrupted(async move { vm?.attach_disks(&request).await }).await)
+        let (tenant, vm) =
+            (self.tenant().map(|found| found.map(|(tenant, _)| tenant)), self.running(&request.id));
+        let attach = async move {
+            match (tenant?, vm?) {
+                (Some(tenant), vm) => tenant.attach_disks(&vm, request).await,
+                (None, vm) => vm.attach_disks(&request).await,
+            }
+        };
+        reply(uninterrupted(attach).await)
     }
 
     async fn attach_network(&self, request: Request<AttachNetworkRequest>) -> Reply<Tap> {
         let request = request.into_inner();
-        let vm = self.as_root().and_then(|fleet| fleet.running(&request.id));
-        reply(
-            uninterrupted(async move { Ok(Tap { name: vm?.attach_network(&request.namespace).await? }) })
-                .await,
-        )
+        let attach = async {
+            require!(self.owner()?.is_none(), WrongRole, "only root on the host itself may make this call");
+            let vm = self.running(&request.id)?;
+            uninterrupted(async move { Ok(Tap { name: vm.attach_network(&request.namespace).await? }) }).await
+        };
+        reply(attach.await)
     }
 
     async fn label(&self, request: Request<LabelRequest>) -> Reply<Empty> {
         let request = request.into_inner();
         let label = || {
-            let vm = self.as_root()?.running(&request.id)?;
-            let labels = required(request.labels, "labels")?.into();
-            vm.update(|record| record.labels = labels).map(|()| Empty {})
+            let (vm, mut labels) = (self.running(&request.id)?, required(request.labels, "labels")?);
+            labels.owner = self.owner()?.map_or(labels.owner, Name::to_string);
+            let Labels { owner, grant, mode, image, pod } = &labels;
+            let is_short = [owner, grant, mode, image, pod].iter().all(|label| label.len() <= MAX_LABEL);
+            require!(is_short, Malformed, "a label has up to {MAX_LABEL} bytes");
+            vm.update(|record| record.labels = labels.into()).map(|()| Empty {})
         };
         reply(label())
     }
 
     async fn wait(&self, request: Request<VmId>) -> Reply<common::Refusal> {
-        reply(async { Ok(self.as_root()?.get(&request.get_ref().id)?.ended().await.into()) }.await)
+        reply(
+            async { Ok(self.parts.fleet.get(&self.own(&request.get_ref().id)?)?.ended().await.into()) }.await,
+        )
     }
 
     async fn release(&self, request: Request<VmId>) -> Reply<Empty> {
         let release = async {
-            self.as_root()?.release(&request.get_ref().id).await;
+            self.tenant()?;
+            if let Ok(id) = self.own(&request.get_ref().id) {
+                self.parts.fleet.release(&id).await;
+            }
             Ok(Empty {})
         };
         reply(release.await)
     }
 
     async fn list(&self, _: Request<Empty>) -> Reply<VmList> {
-        let list = |owner| VmList {
-            vms: self
-                .fleet
-                .list()
-                .into_iter()
-                .filter(|record| is_visible(record, owner))
-                .map(Into::into)
-                .collect(),
+        let list = |owner: Option<&Name>| {
+            let visible = self.parts.fleet.list().into_iter().filter(|record| is_visible(record, owner));
+            VmList { vms: visible.map(if owner.is_some() { as_owner_sees } else { Into::into }).collect() }
         };
         reply(self.owner().map(list))
     }
@@ -184,69 +242,4 @@ impl host_server::Host for Api {
 }
 
 #[cfg(test)]
-mod tests {
-    use tcx_pki::{Code, Credential, Subject, Time, Validity};
-    use tcx_proto::host::{host_client::HostClient, tunnel::Open};
-    use tcx_transport::{ask, channel, serve, tls};
-
-    use super::*;
-    use crate::{collateral::Collateral, deploy::DeployLink, platform::Processor, user::User};
-
-    #[tokio::test]
-    async fn over_the_network_an_owner_may_only_look_and_call_as_an_owner() {
-        let (dir, always) = (tempfile::tempdir().unwrap(), Validity { from: Time(0), until: Time(1) });
-        let root = Credential::new_root(always).unwrap();
-        let member = |roles: [Role; 2]| {
-            roles.into_iter().fold(root.clone(), |issuer, role| {
-                issuer.delegate(&Subject::new(role, "a".parse().unwrap()), always).unwrap()
-            })
-        };
-        let (owner, credential) = (member([Role::OwnerCa, Role::Owner]), member([Role::HostCa, Role::Host]));
-        let config = toml::from_str(&format!(
-            "platform = 'sim'\nstate_dir = {:?}\ncollateral.fetch = false",
-            dir.path()
-        ))
-        .unwrap();
-        let host = Arc::new(Host {
-            processor: Processor::open(&config).unwrap(),
-            collateral: Collateral::open(&config).unwrap(),
-            user: User { uid: 1, gid: 1 },
-            deploy: DeployLink::new(String::new(), credential.clone()),
-            root_vm: Default::default(),
-            credential,
-            config,
-        });
-        let fleet = Fleet::open(host.clone()).await.unwrap();
-        let connect = async |caller| {
-            let ((near, far), wanted) = (
-                tokio::io::duplex(1 << 16),
-                tls::Server { domain: root.domain.id(), role: Role::Host, now: Some(Time(0)) },
-            );
-            let (connected, (io, session)) = tokio::try_join!(
-                tls::connect(near, wanted, caller),
-                tls::accept(far, &host.credential, Time(0))
-            )
-            .unwrap();
-            tokio::spawn(serve(io, server(host.clone(), fleet.clone(), Caller::Remote(session)), None));
-            HostClient::new(channel(connected.io).await.unwrap())
-        };
-
-        let mut client = connect(Some(&owner)).await;
-        ask("", client.list(Empty {})).await.unwrap();
-        let refusals = [
-            ask("", client.acquire(AcquireRequest::default())).await.unwrap_err(),
-            ask("", client.attach_disks(AttachDisksRequest::default())).await.unwrap_err(),
-            ask("", client.attach_network(AttachNetworkRequest::default())).await.unwrap_err(),
-            ask("", client.label(LabelRequest::default())).await.unwrap_err(),
-            ask("", client.wait(VmId::default())).await.unwrap_err(),
-            ask("", client.release(VmId::default())).await.unwrap_err(),
-            tunnel::open(&mut client, Open { id: "a".into(), as_owner: false }).await.unwrap_err(),
-            ask("", connect(Some(&host.credential)).await.list(Empty {})).await.unwrap_err(),
-        ];
-        assert!(refusals.iter().all(|refusal| refusal.code == Code::WrongRole), "{refusals:?}");
-        assert_eq!(
-            ask("", connect(None).await.list(Empty {})).await.unwrap_err().code,
-            Code::Unauthenticated
-        );
-    }
-}
+mod tests;

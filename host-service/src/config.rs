@@ -11,7 +11,7 @@ use tcx_evidence::{Platform, measure::CpuModel};
 use tcx_hardware::QuoteService;
 use tcx_pki::{Result, refusal, require};
 
-use crate::collateral::Sources;
+use crate::{collateral::Sources, tenants::Terms};
 
 pub const DEFAULT_PATH: &str = "/etc/tcx/host.toml";
 
@@ -43,6 +43,8 @@ pub struct Config {
     pub qemu_user: String,
     pub listen: Option<String>,
     pub address: Option<String>,
+    /// Without it, only root on the host starts VMs.
+    pub remote: Option<Terms>,
     #[serde(default = "default::memory_mib")]
     pub default_memory_mib: u32,
     #[serde(default = "default::boot_timeout", deserialize_with = "duration")]
@@ -92,6 +94,14 @@ impl Config {
             Malformed,
             "address is set and listen is not: owners would find nobody there"
         );
+        if let Some(remote) = &config.remote {
+            require!(
+                config.listen.is_some(),
+                Malformed,
+                "remote is set and listen is not: owners could not connect"
+            );
+            require!(remote.lease.as_secs() >= 4, Malformed, "remote.lease must be at least 4 seconds");
+        }
         let models = CpuModel::released();
         require!(
             models.contains(&config.vcpu_type),
@@ -105,7 +115,7 @@ impl Config {
     }
 }
 
-fn duration<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Error> {
+pub fn duration<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Error> {
     #[derive(Deserialize)]
     #[serde(untagged, expecting = "a number of seconds, or a duration such as \"90s\"")]
     enum Written {
@@ -189,6 +199,8 @@ mod tests {
             "address = \"a:1\"",
             "boot_timeout = \"soon\"",
             "boot_timeout = 0",
+            "remote = {}",
+            "remote.lease = 1\nlisten = \"a:1\"",
             "vcpu_type = \"EPYC-Rome\"",
             "quote_service = \"4050\"",
             &long,

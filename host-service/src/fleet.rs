@@ -16,8 +16,7 @@ use tokio::{sync::Semaphore, task::JoinSet};
 use crate::{
     error::During,
     host::{Host, private_directory},
-    process::Identity,
-    vm::{Guest, Phase, Record, Size, Vm},
+    vm::{Phase, Record, Size, Vm},
 };
 
 /// How long the reason for a VM's end is kept, if nobody releases the VM.
@@ -56,13 +55,12 @@ impl Fleet {
         Ok(fleet)
     }
 
-    /// Returns an attested VM. If it fails or is dropped, nothing of the VM stays.
+    /// Returns an attested VM. If it fails or is dropped, nothing of the VM stays. `admit` judges
+    /// all the VMs that there would then be.
     pub async fn acquire(
         self: &Arc<Self>,
-        id: &str,
-        size: Size,
-        lessee: Option<Identity>,
-        cgroup: Option<String>,
+        wanted: Record,
+        admit: impl FnOnce(Vec<Record>) -> Result<()>,
     ) -> Result<Arc<Vm>> {
         struct StopUnlessKept(Option<Arc<Vm>>);
         impl Drop for StopUnlessKept {
@@ -71,12 +69,10 @@ impl Fleet {
             }
         }
 
-        check_id(id)?;
-        check_size(size)?;
-        cgroup.as_deref().map(CgroupPath::parse).transpose()?;
+        check_size(wanted.size)?;
+        wanted.cgroup.as_deref().map(CgroupPath::parse).transpose()?;
         let _turn = self.boots.acquire().await.during("wait for its turn to boot a VM")?;
-        let vm = self
-            .find_or_launch(Record { cgroup, ..Record::new(&self.host, id, Guest::Agent, size, lessee) })?;
+        let vm = self.find_or_launch(wanted, admit)?;
         let mut guard = StopUnlessKept(Some(vm.clone()));
         let booted = vm.when(|phase| match phase {
             Phase::Ready => Some(Ok(())),
@@ -121,6 +117,11 @@ impl Fleet {
             .collect()
     }
 
+    /// Those that are booting too.
+    pub fn live(&self) -> Vec<Record> {
+        live(&self.lock()).collect()
+    }
+
     /// Returns when nothing of the VM is left.
     pub async fn release(&self, id: &str) {
         if let Ok(vm) = self.get(id) {
@@ -128,7 +129,19 @@ impl Fleet {
         }
     }
 
-    fn find_or_launch(self: &Arc<Self>, wanted: Record) -> Result<Arc<Vm>> {
+    /// Enters a VM that is ready, and has no processes.
+    #[cfg(test)]
+    pub fn pretend(self: &Arc<Self>, record: Record) -> Arc<Vm> {
+        let vm = Vm::new(self.dir.join(&record.id), record, Phase::Ready);
+        self.enter(&mut self.lock(), vm.clone());
+        vm
+    }
+
+    fn find_or_launch(
+        self: &Arc<Self>,
+        wanted: Record,
+        admit: impl FnOnce(Vec<Record>) -> Result<()>,
+    ) -> Result<Arc<Vm>> {
         let id = &wanted.id;
         let mut vms = self.lock();
         if let Some(vm) =
@@ -138,12 +151,14 @@ impl Fleet {
             require!(
                 record.size == wanted.size
                     && record.lessee == wanted.lessee
+                    && record.lease == wanted.lease
                     && record.cgroup == wanted.cgroup,
                 NameTaken,
                 "another VM has the id {id}; remove its container first"
             );
             return Ok(vm.clone());
         }
+        admit(live(&vms).chain([wanted.clone()]).collect())?;
         let vm = Vm::launch(self.host.clone(), self.dir.join(id), wanted);
         self.enter(&mut vms, vm.clone());
         Ok(vm)
@@ -170,12 +185,16 @@ impl Fleet {
     }
 }
 
+fn live(vms: &BTreeMap<String, Entry>) -> impl Iterator<Item = Record> {
+    vms.values().filter(|entry| !matches!(entry.vm.phase(), Phase::Ended(_))).map(|entry| entry.vm.record())
+}
+
 pub fn no_such_vm(id: &str) -> tcx_pki::Refusal {
     refusal!(NotFound, "this host has no VM {id:.MAX_ID$}")
 }
 
 /// An id becomes a directory's name, and part of an argument of QEMU.
-fn check_id(id: &str) -> Result<()> {
+pub fn check_id(id: &str) -> Result<()> {
     require!(
         id.len() <= MAX_ID
             && id.starts_with(|c: char| c.is_ascii_alphanumeric())

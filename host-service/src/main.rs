@@ -17,6 +17,7 @@ mod serve;
 mod sim;
 mod socket;
 mod tap;
+mod tenants;
 mod user;
 mod vm;
 mod vsock;

@@ -1,10 +1,11 @@
 //! The service's start, its two listeners, and its end.
 
 use std::{
+    collections::BTreeMap,
     fs::{self, File, Permissions},
     io,
     os::unix::fs::PermissionsExt,
-    sync::Arc,
+    sync::{Arc, Mutex, PoisonError},
     time::Duration,
 };
 
@@ -12,7 +13,7 @@ use rustix::{
     fs::FlockOperation,
     process::{Resource, Rlimit, getrlimit, setrlimit},
 };
-use tcx_pki::{Result, Role, refusal};
+use tcx_pki::{Name, Result, Role, refusal};
 use tcx_transport::tls;
 use tokio::{
     net::{TcpListener, TcpStream, UnixListener},
@@ -21,17 +22,16 @@ use tokio::{
 };
 
 use crate::{
-    api::{self, Caller},
+    api::{Caller, Parts},
     config::Config,
     error::During,
-    fleet::Fleet,
     host::{Host, private_directory},
     process::Identity,
     root_vm, socket,
 };
 
-/// Connections of enrolled owners.
-const MAX_OWNERS: usize = 512;
+/// Connections of each enrolled owner.
+const MAX_PER_OWNER: usize = 512;
 /// Connections that have proved nothing yet.
 const MAX_STRANGERS: usize = 128;
 const STRANGER_TIMEOUT: Duration = Duration::from_secs(10);
@@ -47,13 +47,13 @@ pub async fn serve(config: Config) -> Result<()> {
     let mut terminate = signal(SignalKind::terminate()).during("handle signals")?;
     let mut interrupt = signal(SignalKind::interrupt()).during("handle signals")?;
 
-    let fleet = Fleet::open(host.clone()).await?;
+    let parts = Parts::open(host.clone()).await?;
     if let Some(address) = &config.listen {
         let listener = TcpListener::bind(address).await.during(format_args!("listen on {address}"))?;
-        tokio::spawn(accept_owners(listener, host.clone(), fleet.clone()));
+        tokio::spawn(accept_owners(listener, parts.clone()));
     }
     let listener = listen_locally(config)?;
-    tokio::spawn(accept_root(listener, host.clone(), fleet));
+    tokio::spawn(accept_root(listener, parts));
     let announcer = host.clone();
     tokio::spawn(async move {
         announcer.deploy.announce(announcer.config.address.as_deref().unwrap_or_default()).await
@@ -96,53 +96,52 @@ fn listen_locally(config: &Config) -> Result<UnixListener> {
     listen().during(format_args!("listen on {}", path.display()))
 }
 
-async fn accept_root(listener: UnixListener, host: Arc<Host>, fleet: Arc<Fleet>) {
+async fn accept_root(listener: UnixListener, parts: Parts) {
     loop {
         match listener.accept().await {
             Ok((stream, _)) => {
                 let Some(peer) = stream.peer_cred().ok().filter(|peer| peer.uid() == 0) else { continue };
                 let caller = Caller::Root(peer.pid().and_then(Identity::of));
-                tokio::spawn(tcx_transport::serve(
-                    stream,
-                    api::server(host.clone(), fleet.clone(), caller),
-                    None,
-                ));
+                tokio::spawn(tcx_transport::serve(stream, parts.server(caller), None));
             }
             Err(error) => pause_accepting(&error).await,
         }
     }
 }
 
-async fn accept_owners(listener: TcpListener, host: Arc<Host>, fleet: Arc<Fleet>) {
-    let (strangers, owners) = (Arc::new(Semaphore::new(MAX_STRANGERS)), Arc::new(Semaphore::new(MAX_OWNERS)));
+type Places = Arc<Mutex<BTreeMap<Name, Arc<Semaphore>>>>;
+
+async fn accept_owners(listener: TcpListener, parts: Parts) {
+    let (strangers, owners) = (Arc::new(Semaphore::new(MAX_STRANGERS)), Places::default());
     while let Ok(slot) = strangers.clone().acquire_owned().await {
         match listener.accept().await {
-            Ok((stream, _)) => {
-                drop(tokio::spawn(serve_remote(stream, slot, owners.clone(), host.clone(), fleet.clone())))
-            }
+            Ok((stream, _)) => drop(tokio::spawn(serve_remote(stream, slot, owners.clone(), parts.clone()))),
             Err(error) => pause_accepting(&error).await,
         }
     }
 }
 
-async fn serve_remote(
-    stream: TcpStream,
-    stranger: OwnedSemaphorePermit,
-    owners: Arc<Semaphore>,
-    host: Arc<Host>,
-    fleet: Arc<Fleet>,
-) {
+async fn serve_remote(stream: TcpStream, stranger: OwnedSemaphorePermit, owners: Places, parts: Parts) {
     // Without it, calls are only slower.
     let _ = stream.set_nodelay(true);
-    let handshake = tls::accept(stream, &host.credential, host.deploy.now());
+    tcx_client::host::notice_silence(&stream);
+    let handshake = tls::accept(stream, &parts.host.credential, parts.host.deploy.now());
     let Ok(Ok((io, session))) = tokio::time::timeout(STRANGER_TIMEOUT, handshake).await else { return };
-    let is_owner = session.require(Role::Owner).is_ok();
-    let serving = tcx_transport::serve(io, api::server(host, fleet, Caller::Remote(session)), None);
-    if !is_owner {
+    let places = session.require(Role::Owner).map(|owner| {
+        let mut owners = owners.lock().unwrap_or_else(PoisonError::into_inner);
+        owners
+            .entry(owner.subject.name.clone())
+            .or_insert_with(|| Arc::new(Semaphore::new(MAX_PER_OWNER)))
+            .clone()
+    });
+    let serving = tcx_transport::serve(io, parts.server(Caller::Remote(session)), None);
+    match places.map(Semaphore::try_acquire_owned) {
+        Ok(Ok(_place)) => {
+            drop(stranger);
+            serving.await;
+        }
+        Ok(Err(_)) => {}
         // Long enough to be told why not.
-        let _ = tokio::time::timeout(STRANGER_TIMEOUT, serving).await;
-    } else if let Ok(_slot) = owners.try_acquire() {
-        drop(stranger);
-        serving.await;
+        Err(_) => drop(tokio::time::timeout(STRANGER_TIMEOUT, serving).await),
     }
 }

@@ -2,7 +2,6 @@
 
 use std::{
     fs::File,
-    io,
     os::fd::{AsRawFd, OwnedFd},
 };
 
@@ -17,20 +16,8 @@ pub fn fresh_name() -> String {
 
 /// The tap stays down, and so carries nothing, until the shim joins it to a container's network.
 pub fn create(name: &str) -> Result<OwnedFd> {
-    let tun = File::options().read(true).write(true).open("/dev/net/tun").during("open /dev/net/tun")?;
     // The virtio header carries checksum and segmentation offloads between the veth and the guest.
-    let flags = libc::IFF_TAP | libc::IFF_NO_PI | libc::IFF_VNET_HDR | libc::IFF_TUN_EXCL;
-    // SAFETY: `ifreq` is plain data, for which all zeros are valid.
-    let mut request: libc::ifreq = unsafe { std::mem::zeroed() };
-    request.ifr_ifru.ifru_flags = flags as libc::c_short;
-    for (to, from) in request.ifr_name[..libc::IFNAMSIZ - 1].iter_mut().zip(name.bytes()) {
-        *to = from as libc::c_char;
-    }
-    // SAFETY: TUNSETIFF reads and writes one `ifreq`, which outlives the call.
-    if unsafe { libc::ioctl(tun.as_raw_fd(), libc::TUNSETIFF, &raw mut request) } < 0 {
-        return Err(io::Error::last_os_error()).during("create a tap");
-    }
-    Ok(tun.into())
+    tcx_tap::create(name, true).during("create a tap with /dev/net/tun")
 }
 
 pub async fn move_to(name: &str, namespace: &File) -> Result<()> {

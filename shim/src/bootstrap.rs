@@ -114,10 +114,10 @@ pub async fn delete(flags: &Flags) -> Result<()> {
     let bundle = if flags.bundle.is_empty() { std::env::current_dir()? } else { flags.bundle.clone().into() };
     remove_socket(&socket_path(flags))?;
     image::unmount(&bundle)?;
-    // A Host Service that is away or slow finds the shim gone, and ends the VM then.
+    // A Host Service that is away or slow finds the shim gone, or the lease over, and ends the VM then.
     let release = async {
-        let (socket, id) = (Config::load()?.socket(), vm::id(&flags.namespace, &flags.id));
-        tokio::time::timeout(RELEASE_TIMEOUT, vm::release(&socket, &id))
+        let (host, id) = (vm::host_of(&Config::load()?, &bundle)?, vm::id(&flags.namespace, &flags.id));
+        tokio::time::timeout(RELEASE_TIMEOUT, vm::release(&host, &id))
             .await
             .context("the VM is still ending")?
     };

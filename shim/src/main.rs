@@ -14,6 +14,7 @@ mod hooks;
 mod image;
 mod network;
 mod process;
+mod remote;
 mod sandbox;
 mod service;
 mod shares;

@@ -1,34 +1,37 @@
 //! A sandbox's VM: the Host Service's calls about it, and its agent's.
 
-use std::{
-    path::{Path, PathBuf},
-    time::Duration,
-};
+use std::{path::Path, time::Duration};
 
-use anyhow::{Result, bail};
-use tcx_client::{Agent, Identity, Route, host};
-use tcx_pki::{Code, Refusal};
+use anyhow::{Context, Result, bail};
+use tcx_client::{Agent, Identity, Route, host::Host};
+use tcx_pki::{Code, Digest, Refusal, random};
 use tcx_proto::{
     agent::{Exit, Open, ProcessId, Stdio, request::Call, response::Answer},
     host::{
         AcquireRequest, AttachDisksRequest, AttachNetworkRequest, Disks, LabelRequest, Labels, VmId,
-        attach_disks_request::Layer,
+        attach_disks_request::Layer, host_client::HostClient,
     },
     refusal_of,
 };
-use tcx_transport::{ask, deadline, stream::Endpoint};
+use tcx_transport::{CALL_TIMEOUT, ask, deadline, stream::Endpoint};
 use tokio::{io::DuplexStream, sync::watch, task::JoinSet};
 
-use crate::spec::Sizes;
+use crate::{
+    config::Config,
+    disk::Disk,
+    remote::{self, Remote},
+    spec::Sizes,
+};
 
 const HOST: &str = "the Host Service";
 /// Opening a hundred layers under emulation is slow.
 const AGENT_TIMEOUT: Duration = Duration::from_secs(300);
+const LONGEST_RENEWAL: Duration = Duration::from_secs(30);
 const RETRY_PAUSE: Duration = Duration::from_millis(500);
 
 pub struct Vm {
     id: String,
-    socket: PathBuf,
+    host: Host,
     agent: Agent,
     sizes: Sizes,
     end: watch::Receiver<Option<Refusal>>,
@@ -42,52 +45,67 @@ pub fn id(namespace: &str, sandbox: &str) -> String {
     if is_random { sandbox.into() } else { format!("{namespace}.{sandbox}") }
 }
 
+/// The Host Service that was chosen for `bundle`.
+pub fn host_of(config: &Config, bundle: &Path) -> Result<Host> {
+    Remote::recorded(bundle)?.map_or_else(|| config.host(), |remote| Ok(remote.host))
+}
+
 /// Returns when nothing of the VM is left, or if there was none.
-pub async fn release(socket: &Path, id: &str) -> Result<()> {
-    ask(HOST, host::local(socket).await?.release(VmId { id: id.into() })).await?;
+pub async fn release(host: &Host, id: &str) -> Result<()> {
+    ask(HOST, host.connect().await?.release(VmId { id: id.into() })).await?;
     Ok(())
 }
 
 impl Vm {
-    /// A booted, attested VM, which ends with this process at the latest. The agent is called as
+    /// A booted, attested VM, which ends with this process, or a lease later. The agent is called as
     /// `owner`, or else as the host. With no `cgroup`, it runs in the Host Service's.
     pub async fn acquire(
-        socket: &Path,
+        host: &Host,
         id: &str,
         sizes: Sizes,
         cgroup: &str,
         owner: Option<&Identity>,
     ) -> Result<Self> {
+        let is_remote = matches!(host, Host::Network { .. });
         let request = AcquireRequest {
             id: id.into(),
             memory_mib: sizes.memory_mib,
             vcpus: sizes.vcpus,
-            end_with_caller: true,
+            end_with_caller: !is_remote,
+            attempt: random::<16>().into(),
             cgroup: cgroup.into(),
         };
         // The Host Service's boot timeout is the deadline.
-        let acquired = host::local(socket)
-            .await?
-            .acquire(request)
-            .await
-            .map_err(|status| match tcx_proto::is_answer(&status) {
-                true => refusal_of(status).context("cannot start the VM"),
-                false => refusal_of(status).context(
-                    "the Host Service ended as it started the VM; start the container again when it is back",
-                ),
-            })?
-            .into_inner();
+        let acquire = |channel| {
+            let request = request.clone();
+            async move { HostClient::new(channel).acquire(request).await }
+        };
+        let acquired = match is_remote {
+            true => remote::call(host, acquire).await.map_err(|refusal| refusal.context("cannot start the VM"))?,
+            false => acquire(host.channel().await?)
+                .await
+                .map_err(|status| match tcx_proto::is_answer(&status) {
+                    true => refusal_of(status).context("cannot start the VM"),
+                    false => refusal_of(status).context(
+                        "the Host Service ended as it started the VM; start the container again when it is back",
+                    ),
+                })?
+                .into_inner(),
+        };
 
-        let route = Route::local(socket, id);
+        let route = Route::Host { host: host.clone(), vm: id.into() };
         let agent = owner
             .map_or_else(|| Agent::as_host(route.clone()), |owner| Agent::as_owner(route.clone(), owner));
         let (announce, end) = watch::channel(None);
         let mut watcher = JoinSet::new();
-        let ending = wait_for_end(socket.to_owned(), id.to_owned());
+        let ending = wait_for_end(host.clone(), id.to_owned());
         watcher.spawn(async move { drop(announce.send_replace(Some(ending.await))) });
+        if is_remote {
+            watcher.spawn(keep_leased(host.clone(), id.to_owned()));
+        }
         Ok(Self {
             id: id.into(),
-            socket: socket.into(),
+            host: host.clone(),
             agent,
             sizes: Sizes { memory_mib: acquired.memory_mib, vcpus: acquired.vcpus, ..sizes },
             end,
@@ -97,7 +115,7 @@ impl Vm {
 
     /// If the Host Service is away, it ends the VM when it finds the shim gone.
     pub async fn release(&self) {
-        if let Err(error) = release(&self.socket, &self.id).await {
+        if let Err(error) = release(&self.host, &self.id).await {
             tracing::warn!("{error:#}");
         }
     }
@@ -107,36 +125,64 @@ impl Vm {
         self.sizes
     }
 
-    pub async fn attach_disks(&self, layers: Vec<Layer>, writable_path: String) -> Result<Disks> {
-        let request = AttachDisksRequest {
-            id: self.id.clone(),
-            layers,
-            writable_mib: self.sizes.disk_mib,
-            writable_path,
+    pub fn is_remote(&self) -> bool {
+        matches!(self.host, Host::Network { .. })
+    }
+
+    /// The id of its key. Only an owner learns it.
+    pub async fn key(&self) -> Result<Digest> {
+        self.agent.peer().await?.context("the shim does not call as an owner")
+    }
+
+    /// Before anything secret is sent to a VM on another machine.
+    pub async fn confirm_bind(&self, owner: &Identity, grant: Digest) -> Result<()> {
+        let (key, route) = (self.key().await?, self.route());
+        let confirm = || async {
+            owner.confirm_bind(route.dial(true).await?, &owner.deploy().await?, key, grant).await
         };
-        self.unless_ended(async { ask(HOST, host::local(&self.socket).await?.attach_disks(request)).await })
-            .await
+        let confirmed = tokio::time::timeout(AGENT_TIMEOUT, self.persist(confirm)).await;
+        confirmed.context("cannot reach the VM or the Deploy Service, to verify the VM")?
+    }
+
+    /// The writable disk comes with the first layers.
+    pub async fn attach_disks(&self, layers: Vec<Layer>, writable: Option<&Disk>) -> Result<Disks> {
+        let writable = writable.map(|disk| disk.request(&self.id)).unwrap_or_default();
+        let request =
+            AttachDisksRequest { id: self.id.clone(), layers, writable_mib: self.sizes.disk_mib, ..writable };
+        self.ask_host(request, |mut client, request| async move { client.attach_disks(request).await }).await
     }
 
     /// Moves the tap into `namespace`, and gives its name.
     pub async fn attach_network(&self, namespace: &Path) -> Result<String> {
         let request =
             AttachNetworkRequest { id: self.id.clone(), namespace: namespace.display().to_string() };
-        Ok(self
-            .unless_ended(async { ask(HOST, host::local(&self.socket).await?.attach_network(request)).await })
-            .await?
-            .name)
+        let attach = |mut client: HostClient<_>, request| async move { client.attach_network(request).await };
+        Ok(self.ask_host(request, attach).await?.name)
     }
 
     pub async fn label(&self, labels: Labels) -> Result<()> {
-        ask(
+        let request = LabelRequest { id: self.id.clone(), labels: Some(labels) };
+        self.ask_host(request, |mut client, request| async move { client.label(request).await })
+            .await
+            .map(drop)
+    }
+
+    async fn ask_host<R: Clone, T, F: Future<Output = tcx_proto::Reply<T>>>(
+        &self,
+        request: R,
+        call: impl Fn(HostClient<tonic::transport::Channel>, R) -> F,
+    ) -> Result<T> {
+        let limit = if self.is_remote() { AGENT_TIMEOUT } else { CALL_TIMEOUT };
+        self.unless_ended(deadline(
+            limit,
             HOST,
-            host::local(&self.socket)
-                .await?
-                .label(LabelRequest { id: self.id.clone(), labels: Some(labels) }),
-        )
-        .await?;
-        Ok(())
+            remote::call(&self.host, |channel| call(HostClient::new(channel), request.clone())),
+        ))
+        .await
+    }
+
+    fn route(&self) -> Route {
+        Route::Host { host: self.host.clone(), vm: self.id.clone() }
     }
 
     /// A call to the agent, for which somebody is waiting.
@@ -171,7 +217,7 @@ impl Vm {
 
     /// The agent's mutual-TLS port, for someone else to speak to.
     pub async fn dial_owners_port(&self) -> Result<DuplexStream> {
-        self.unless_ended(Route::local(&self.socket, &self.id).dial(true)).await
+        self.unless_ended(self.route().dial(true)).await
     }
 
     pub async fn ended(&self) -> Refusal {
@@ -203,10 +249,17 @@ impl Vm {
     }
 }
 
-async fn wait_for_end(socket: PathBuf, id: String) -> Refusal {
+async fn keep_leased(host: Host, id: String) {
     loop {
-        let wait =
-            async { host::local(&socket).await?.wait(VmId { id: id.clone() }).await.map_err(refusal_of) };
+        let renew = async { ask(HOST, host.tenancy().await?.renew(VmId { id: id.clone() })).await };
+        let pause = renew.await.map_or(RETRY_PAUSE, |lease| Duration::from_secs(lease.seconds) / 4);
+        tokio::time::sleep(pause.clamp(RETRY_PAUSE, LONGEST_RENEWAL)).await;
+    }
+}
+
+async fn wait_for_end(host: Host, id: String) -> Refusal {
+    loop {
+        let wait = async { host.connect().await?.wait(VmId { id: id.clone() }).await.map_err(refusal_of) };
         match wait.await {
             Ok(reason) => return reason.into_inner().into(),
             Err(refusal) if refusal.code == Code::NotFound => {

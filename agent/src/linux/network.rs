@@ -2,12 +2,13 @@
 //!
 //! The VM's one card is kept in a namespace apart. Each of the sandbox's interfaces is a macvlan on
 //! it, so they come and go with no hot-plug, and the host tells them apart by their MAC addresses.
+//! In a tunnelled sandbox they are on a tap beside the card, which stays down.
 
 use std::{
     collections::BTreeMap,
     fs::{self, File},
     net::{IpAddr, Ipv4Addr, Ipv6Addr},
-    os::fd::AsRawFd,
+    os::fd::{AsRawFd, OwnedFd},
 };
 
 use futures_util::TryStreamExt;
@@ -28,6 +29,7 @@ use tcx_proto::{
 use super::Doing;
 
 const CARD: &str = "eth0";
+const TAP: &str = "tap0";
 
 pub struct Network {
     sandbox: Handle,
@@ -35,13 +37,15 @@ pub struct Network {
     hidden: Handle,
     card: u32,
     card_mtu: u32,
+    /// Until somebody carries its frames.
+    pub tap: Option<OwnedFd>,
     /// By name, with their indices, as far as they have been applied.
     present: BTreeMap<String, (u32, Interface)>,
 }
 
 impl Network {
     /// With loopback alone.
-    pub async fn new() -> Result<Self> {
+    pub async fn new(is_tunnelled: bool) -> Result<Self> {
         let sandbox = netlink().doing("open netlink")?;
         let loopback = LinkUnspec::new_with_index(index(&sandbox, "lo").await?).up().build();
         sandbox.link().set(loopback).execute().await.doing("raise its loopback")?;
@@ -51,9 +55,13 @@ impl Network {
         set("ipv6/conf/default/accept_dad", false)?;
 
         let (hidden, namespace) = super::blocking(hidden_namespace).await?;
-        let moved = LinkUnspec::new_with_name(CARD).setns_by_fd(namespace.as_raw_fd()).build();
-        sandbox.link().set(moved).execute().await.doing("hide its network card")?;
-        Ok(Self { card: index(&hidden, CARD).await?, card_mtu: 0, sandbox, hidden, present: BTreeMap::new() })
+        let tap = is_tunnelled.then(|| tcx_tap::create(TAP, false)).transpose().doing("make a tap")?;
+        for name in [CARD].into_iter().chain(is_tunnelled.then_some(TAP)) {
+            let moved = LinkUnspec::new_with_name(name).setns_by_fd(namespace.as_raw_fd()).build();
+            sandbox.link().set(moved).execute().await.doing("hide its network card")?;
+        }
+        let card = index(&hidden, if is_tunnelled { TAP } else { CARD }).await?;
+        Ok(Self { card, card_mtu: 0, tap, sandbox, hidden, present: BTreeMap::new() })
     }
 
     /// Changes only what differs, so connections and the container's own changes are left alone.

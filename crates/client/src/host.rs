@@ -3,20 +3,25 @@
 use std::{
     path::{Path, PathBuf},
     sync::Arc,
+    time::Duration,
 };
 
 use tcx_pki::{Credential, Result, Role, Time, refusal, require};
 use tcx_proto::{
     common::{Empty, Version},
-    host::{Vm, host_client::HostClient, tunnel::Open},
+    host::{Vm, host_client::HostClient, tenancy_client::TenancyClient, tunnel::Open},
 };
 use tcx_transport::{Io, ask, channel, greet, tls, tunnel};
-use tokio::{io::DuplexStream, net::UnixStream};
+use tokio::{
+    io::DuplexStream,
+    net::{TcpStream, UnixStream},
+};
 use tonic::transport::Channel;
 
 use crate::{PodRoute, kubectl::PodName};
 
 const WHO: &str = "the Host Service";
+const SILENCE: Duration = Duration::from_secs(20);
 
 /// Where a Host Service listens.
 #[derive(Clone)]
@@ -34,9 +39,12 @@ pub enum Route {
 
 /// The Host Service on this machine.
 pub async fn local(socket: impl AsRef<Path>) -> Result<HostClient<Channel>> {
-    let socket = socket.as_ref();
+    Host::Local(socket.as_ref().into()).connect().await
+}
+
+async fn dial_locally(socket: &Path) -> Result<Channel> {
     let io = UnixStream::connect(socket).await;
-    client(io.map_err(|e| {
+    greeted(io.map_err(|e| {
         refusal!(
             Unavailable,
             "cannot reach {WHO} at {}: {e}; start it with `tcx-host serve`",
@@ -46,23 +54,43 @@ pub async fn local(socket: impl AsRef<Path>) -> Result<HostClient<Channel>> {
     .await
 }
 
-async fn client(io: impl Io) -> Result<HostClient<Channel>> {
-    let mut client = HostClient::new(channel(io).await?);
-    greet(WHO, client.hello(Version::ours())).await?;
-    Ok(client)
+/// Makes the connection fail once its peer has been silent for [`SILENCE`], so that another is tried.
+pub fn notice_silence(io: &TcpStream) {
+    use rustix::net::sockopt::{
+        set_socket_keepalive, set_tcp_keepidle, set_tcp_keepintvl, set_tcp_user_timeout,
+    };
+    // Without these, it only takes longer.
+    let _ = set_socket_keepalive(io, true)
+        .and(set_tcp_keepidle(io, SILENCE / 2))
+        .and(set_tcp_keepintvl(io, SILENCE / 4))
+        .and(set_tcp_user_timeout(io, SILENCE.as_millis() as u32));
+}
+
+async fn greeted(io: impl Io) -> Result<Channel> {
+    let channel = channel(io).await?;
+    greet(WHO, HostClient::new(channel.clone()).hello(Version::ours())).await?;
+    Ok(channel)
 }
 
 impl Host {
     pub async fn connect(&self) -> Result<HostClient<Channel>> {
+        self.channel().await.map(HostClient::new)
+    }
+
+    pub async fn tenancy(&self) -> Result<TenancyClient<Channel>> {
+        self.channel().await.map(TenancyClient::new)
+    }
+
+    /// For either service.
+    pub async fn channel(&self) -> Result<Channel> {
         match self {
-            Self::Local(socket) => local(socket).await,
+            Self::Local(socket) => dial_locally(socket).await,
             Self::Network { address, credential, now } => {
                 let server =
                     tls::Server { domain: credential.domain.id(), role: Role::Host, now: Some(*now) };
-                client(
-                    tls::connect(crate::deploy::tcp(WHO, address).await?, server, Some(credential)).await?.io,
-                )
-                .await
+                let io = crate::deploy::tcp(WHO, address).await?;
+                notice_silence(&io);
+                greeted(tls::connect(io, server, Some(credential)).await?.io).await
             }
         }
     }

@@ -11,11 +11,12 @@ mod identity;
 pub mod kubectl;
 mod one_off;
 mod pod_route;
+pub mod remote;
 
 pub use agent::{Agent, Lane};
 pub use deploy::Deploy;
 pub use grants::{GrantRecord, SealedImage};
 pub use host::Route;
 pub use identity::{HostIdentity, Identity};
-pub use one_off::{Brought, OneOff};
+pub use one_off::{Brought, OneOff, OwnImage};
 pub use pod_route::PodRoute;

@@ -1,9 +1,9 @@
-//! Running an ordinary image as its owner.
+//! Running an image as its owner.
 
-use tcx_layer::{Contents, ImageConfig, Layer, Manifest};
-use tcx_pki::{Envelope, Name, Result};
+use tcx_layer::{Contents, ImageConfig, Layer, Manifest, PLACEHOLDER_COMMAND};
+use tcx_pki::{Envelope, Name, Result, Secret, require};
 use tcx_policy::{
-    ContainerGrant, ContainerRequest, Grant, Logs, Share, Terms,
+    ContainerGrant, ContainerRequest, DEFAULT_PATH, Grant, Logs, Share, Terms,
     pod::{Member, Pod},
 };
 use tcx_proto::common::{SecretBytes, Selector, selector::Choice};
@@ -26,6 +26,38 @@ pub struct Brought {
     pub request: ContainerRequest,
 }
 
+/// Layers with their keys.
+pub struct OwnImage {
+    layers: Vec<Layer>,
+    keys: Vec<Option<Secret<96>>>,
+    /// What the engine could not see, if the image came sealed.
+    config: Option<ImageConfig>,
+}
+
+impl FromIterator<(Layer, Option<Secret<96>>)> for OwnImage {
+    fn from_iter<I: IntoIterator<Item = (Layer, Option<Secret<96>>)>>(layers: I) -> Self {
+        let (layers, keys) = layers.into_iter().unzip();
+        Self { layers, keys, config: None }
+    }
+}
+
+fn public(layers: Vec<Layer>) -> OwnImage {
+    layers.into_iter().map(|layer| (layer, None)).collect()
+}
+
+/// What Docker would have made of the request, had it seen a sealed image's own configuration.
+fn with_hidden(mut config: ImageConfig, request: &ContainerRequest) -> ImageConfig {
+    if request.args != [PLACEHOLDER_COMMAND] {
+        config.cmd.clone_from(&request.args);
+    }
+    let has_path = config.env.iter().any(|variable| variable.starts_with("PATH="));
+    config.env.extend(request.env.iter().filter(|variable| !has_path || *variable != DEFAULT_PATH).cloned());
+    config.user = request.user.clone().unwrap_or(config.user);
+    config.working_dir = request.working_dir.clone().unwrap_or(config.working_dir);
+    config.volumes.extend_from_slice(&request.volumes);
+    config
+}
+
 impl Identity {
     /// Makes an image of public `layers`, and a grant to run it exactly as `request` says.
     ///
@@ -37,13 +69,38 @@ impl Identity {
         request: ContainerRequest,
         seccomp: Option<serde_json::Value>,
     ) -> Result<OneOff> {
-        let Brought { terms, manifest, key, request } = self.bring(layers, request, seccomp)?;
-        Ok(OneOff { selector: self.select(vec![terms], None)?, manifest, key, request })
+        let Brought { terms, manifest, key, request } = self.bring(public(layers), request, seccomp)?;
+        Ok(OneOff { selector: self.select(vec![terms], None, None)?, manifest, key, request })
+    }
+
+    /// As [`Self::one_off`], for layers that may be sealed, and for one host alone.
+    pub fn one_off_on(
+        &self,
+        host: &Name,
+        image: OwnImage,
+        request: ContainerRequest,
+        seccomp: Option<serde_json::Value>,
+    ) -> Result<OneOff> {
+        let Brought { terms, manifest, key, request } = self.bring(image, request, seccomp)?;
+        Ok(OneOff { selector: self.select(vec![terms], None, Some(host))?, manifest, key, request })
+    }
+
+    /// The image of a signed `manifest`, if this owner sealed it.
+    pub fn open_own(&self, manifest: &[u8]) -> Result<OwnImage> {
+        let manifest = self.credential.domain.open_undated::<Manifest>(manifest)?;
+        let signer = &manifest.signer.subject.name;
+        require!(
+            *signer == self.name,
+            WrongOwner,
+            "the image was sealed by owner {signer}, so it runs only under that owner's grant, on a host's own Docker"
+        );
+        let Contents { config, layer_keys } = manifest.open(&manifest.key(&self.secret)?)?;
+        Ok(OwnImage { layers: manifest.document.layers, keys: layer_keys, config: Some(config) })
     }
 
     /// A grant for one pod, whose containers this owner will bring as they come.
     pub fn open_pod(&self) -> Result<Selector> {
-        self.select(Vec::new(), Some(Pod { is_open: true, ..Pod::default() }))
+        self.select(Vec::new(), Some(Pod { is_open: true, ..Pod::default() }), None)
     }
 
     /// As [`Self::one_off`], for a container of such a pod.
@@ -55,18 +112,23 @@ impl Identity {
         (name, member): (Name, Member),
     ) -> Result<Brought> {
         let asked = request.member.take();
-        let mut brought = self.bring(layers, request, seccomp)?;
+        let mut brought = self.bring(public(layers), request, seccomp)?;
         (brought.terms.name, brought.terms.member, brought.request.member) = (name, Some(member), asked);
         Ok(brought)
     }
 
-    fn select(&self, containers: Vec<ContainerGrant>, pod: Option<Pod>) -> Result<Selector> {
+    fn select(
+        &self,
+        containers: Vec<ContainerGrant>,
+        pod: Option<Pod>,
+        host: Option<&Name>,
+    ) -> Result<Selector> {
         let terms = Terms {
             domain: self.credential.domain.id(),
             owner: self.name.clone(),
             containers,
             logs: Logs::Host,
-            hosts: None,
+            hosts: host.map(|host| [host.clone()].into()),
             max_binds: None,
             pod,
         };
@@ -76,19 +138,22 @@ impl Identity {
 
     fn bring(
         &self,
-        layers: Vec<Layer>,
+        OwnImage { layers, keys, config }: OwnImage,
         request: ContainerRequest,
         seccomp: Option<serde_json::Value>,
     ) -> Result<Brought> {
-        let config = ImageConfig {
-            cmd: request.args,
-            env: request.env,
-            user: request.user.unwrap_or_else(|| "0:0".into()),
-            working_dir: request.working_dir.unwrap_or_default(),
-            volumes: request.volumes,
-            ..ImageConfig::default()
+        let config = match config {
+            Some(hidden) => with_hidden(hidden, &request),
+            None => ImageConfig {
+                cmd: request.args,
+                env: request.env,
+                user: request.user.unwrap_or_else(|| "0:0".into()),
+                working_dir: request.working_dir.unwrap_or_default(),
+                volumes: request.volumes,
+                ..ImageConfig::default()
+            },
         };
-        let contents = Contents { config, layer_keys: vec![None; layers.len()] };
+        let contents = Contents { config, layer_keys: keys };
         let domain = self.credential.domain.id();
         let unsigned = Manifest::seal(domain, self.name.clone(), &self.secret, layers, &contents)?;
         let manifest = self.credential.sign(&unsigned)?;

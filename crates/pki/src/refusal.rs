@@ -68,6 +68,7 @@ pub enum Code {
     WrongDomain,
     BadToken,
     NameTaken,
+    OverQuota,
 
     BadEvidence,
     MissingCollateral,

@@ -31,7 +31,7 @@ pub enum Action<'a> {
     Attest,
     /// Opening, bounding or closing it.
     AttachWritable,
-    /// Also answering its DNS queries.
+    /// Also answering its DNS queries, and carrying its frames.
     Configure,
     Create {
         container: &'a str,

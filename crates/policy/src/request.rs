@@ -8,7 +8,7 @@ use tcx_layer::PLACEHOLDER_COMMAND;
 use crate::{ContainerGrant, Tmpfs, Ulimit, is_host_name, pod::MemberRequest};
 
 /// What Docker and containerd set when an image has no `PATH`, as a sealed one has not.
-pub(crate) const DEFAULT_PATH: &str = "PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+pub const DEFAULT_PATH: &str = "PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 pub(crate) const DEFAULT_TERM: &str = "TERM=xterm";
 
 /// A request. It is compared with the grant, and never run: an unset field means "as granted".

@@ -2,6 +2,7 @@
 
 use std::{convert::Infallible, io, time::Duration};
 
+use futures_util::future::Either;
 use hyper_util::{
     rt::{TokioExecutor, TokioIo, TokioTimer},
     service::TowerToHyperService,
@@ -11,6 +12,7 @@ use tcx_proto::{Reply, common::Version, refusal_of};
 use tonic::{
     body::Body,
     codegen::http::{Request, Response},
+    server::NamedService,
     transport::{Channel, Endpoint},
 };
 use tower::{Service, ServiceExt};
@@ -68,6 +70,16 @@ impl<S> Server for S where
         + Send
         + 'static
 {
+}
+
+/// `first` for the calls that name it, and `rest` for all others.
+pub fn either<S: Server + NamedService>(first: S, rest: impl Server) -> impl Server {
+    tower::service_fn(move |request: Request<Body>| {
+        match request.uri().path().split('/').nth(1) == Some(S::NAME) {
+            true => Either::Left(first.clone().oneshot(request)),
+            false => Either::Right(rest.clone().oneshot(request)),
+        }
+    })
 }
 
 /// Serves `io` until it closes. Each request carries `session`, for [`Session::of`].

@@ -17,7 +17,7 @@ use tcx_pki::{Result, refusal};
 use tokio::io::{AsyncRead, AsyncWrite};
 
 pub use clock::Clock;
-pub use grpc::{CALL_TIMEOUT, ask, channel, greet, serve, serve_narrowly};
+pub use grpc::{CALL_TIMEOUT, Server, ask, channel, either, greet, serve, serve_narrowly};
 pub use session::Session;
 
 /// A connection.

@@ -30,7 +30,7 @@ use tokio::{
     task::JoinSet,
 };
 
-pub use self::record::{Guest, Record, Size};
+pub use self::record::{Disk, Guest, Lease, Record, Size};
 use self::{console::Console, processes::Processes};
 use crate::{
     cgroup, guest_api,
@@ -52,6 +52,7 @@ pub struct Vm {
     record: Mutex<Record>,
     phase: watch::Sender<Phase>,
     stop: Notify,
+    renewed: Notify,
     unanswered: Unanswered,
     /// Held while a device is being attached.
     attaching: tokio::sync::Mutex<()>,
@@ -146,6 +147,10 @@ impl Vm {
         self.stop.notify_one();
     }
 
+    pub fn renew(&self) {
+        self.renewed.notify_one();
+    }
+
     /// Takes the guest's word on its latest attempt to get a certificate.
     pub fn report(&self, outcome: Result<()>) -> Result<()> {
         let Record { id, guest, ready, .. } = self.record();
@@ -172,12 +177,13 @@ impl Vm {
         Ok(())
     }
 
-    fn new(dir: PathBuf, record: Record, phase: Phase) -> Arc<Self> {
+    pub(crate) fn new(dir: PathBuf, record: Record, phase: Phase) -> Arc<Self> {
         Arc::new(Self {
             dir,
             record: Mutex::new(record),
             phase: watch::Sender::new(phase),
             stop: Notify::new(),
+            renewed: Notify::new(),
             unanswered: Unanswered::default(),
             attaching: Default::default(),
         })
@@ -191,6 +197,7 @@ impl Vm {
             reason = self.failure_to_boot(&host) => reason,
             () = self.stop.notified() => refusal!(NotFound, "the VM was released"),
             () = self.lessee_ended() => refusal!(NotFound, "the VM was released, because its shim ended"),
+            reason = self.lease_ended(&host) => reason,
             Err(reason) = self.run(&host, &mut parts, is_new) => reason,
         };
         let Record { id, cgroup, .. } = self.record();
@@ -240,6 +247,23 @@ impl Vm {
             Ok(Phase::Refused(refusal)) if self.record().guest == Guest::Agent => refusal,
             Ok(_) => future::pending().await,
         }
+    }
+
+    /// A lease begins when the VM is ready, and again when a later Host Service adopts it.
+    async fn lease_ended(&self, host: &Host) -> Refusal {
+        if self.record().lease.is_none() {
+            return future::pending().await;
+        }
+        let Some(terms) = &host.config.remote else {
+            return refusal!(NotFound, "the VM was released, because its host no longer takes remote owners");
+        };
+        self.when(|phase| (*phase == Phase::Ready).then_some(())).await;
+        while tokio::time::timeout(terms.lease, self.renewed.notified()).await.is_ok() {}
+        refusal!(
+            NotFound,
+            "the VM was released, because its owner was silent for its lease of {} s",
+            terms.lease.as_secs()
+        )
     }
 
     async fn lessee_ended(&self) {

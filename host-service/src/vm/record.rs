@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, fs, path::Path, time::SystemTime};
 
 use serde::{Deserialize, Serialize};
 use tcx_evidence::Platform;
-use tcx_pki::{Result, Time};
+use tcx_pki::{Name, Result, Time};
 use tcx_proto::host;
 
 use crate::{error::During, host::Host, process::Identity, tap, user::User};
@@ -34,6 +34,10 @@ pub struct Record {
     pub created: Time,
     /// The process with whose end the VM ends.
     pub lessee: Option<Identity>,
+    /// In remote mode.
+    pub lease: Option<Lease>,
+    /// In remote mode, the writable disk that its owner is charged for.
+    pub disk: Option<Disk>,
     /// The OCI cgroupsPath of its processes, if they are not in the Host Service's cgroup.
     pub cgroup: Option<String>,
     /// Under the kernel's vhost-vsock.
@@ -48,6 +52,21 @@ pub struct Record {
     /// LUNs below this may be in use, even if a crash kept them out of `luns`.
     pub next_lun: u32,
     pub labels: Labels,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Lease {
+    pub owner: Name,
+    /// The VM's id, as its owner knows it.
+    pub id: String,
+    pub attempt: String,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Disk {
+    /// Empty if it goes with the VM.
+    pub kept_as: String,
+    pub bytes: u64,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -70,6 +89,8 @@ impl Record {
             user: host.user,
             created: SystemTime::now().into(),
             lessee,
+            lease: None,
+            disk: None,
             cgroup: None,
             cid: None,
             tap: (guest == Guest::Agent).then(tap::fresh_name),
@@ -79,6 +100,10 @@ impl Record {
             next_lun: 0,
             labels: Labels::default(),
         }
+    }
+
+    pub fn is_leased_to(&self, owner: &Name) -> bool {
+        self.lease.as_ref().is_some_and(|lease| lease.owner == *owner)
     }
 
     pub fn load(dir: &Path) -> Option<Self> {

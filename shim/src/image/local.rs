@@ -1,14 +1,16 @@
-//! An ordinary image's layers, converted to public disks.
+//! An ordinary image's layers, converted to disks.
 
 use std::{
     fs,
     path::{Path, PathBuf},
+    sync::Arc,
 };
 
 use anyhow::{Context, Result};
 use futures_util::{StreamExt, TryStreamExt, stream};
-use tcx_image::convert::{self, Cache};
-use tcx_layer::Layer;
+use tcx_image::convert::{self, Cache, Converted};
+use tcx_layer::OwnerSecret;
+use tcx_proto::host::attach_disks_request::Layer;
 
 use super::overlay::Overlay;
 
@@ -20,19 +22,29 @@ enum Source {
     Private(PathBuf),
 }
 
-/// The layers of `root` and their disk files, lowest first.
-pub async fn convert(cache_dir: PathBuf, bundle: PathBuf, root: PathBuf) -> Result<Vec<(Layer, PathBuf)>> {
+pub fn disk_of(Converted { layer, disk, .. }: &Converted) -> Layer {
+    Layer { digest: layer.digest.to_string(), path: disk.display().to_string() }
+}
+
+/// The layers of `root`, lowest first. They are public, unless there is a `secret` to seal them with.
+pub async fn convert(
+    cache_dir: PathBuf,
+    bundle: PathBuf,
+    root: PathBuf,
+    secret: Option<OwnerSecret>,
+) -> Result<Vec<Converted>> {
     let mountinfo = fs::read("/proc/self/mountinfo").context("cannot list the mounts")?;
     let sources = sources(Overlay::at(&root, &mountinfo), root)?;
-    Cache::open(&cache_dir)?;
+    let cache = Arc::new(Cache::sealing(&cache_dir, secret.clone())?);
     // The bundle is in memory, and containerd links a directory on disk into it.
     let scratch = Some(bundle.join("work")).filter(|work| work.is_dir()).unwrap_or(bundle);
 
     let conversions = sources.into_iter().enumerate().map(|(index, source)| {
-        let (cache_dir, disk) = (cache_dir.clone(), scratch.join(format!("tcx-layer-{index}")));
+        let (cache, secret, disk) =
+            (cache.clone(), secret.clone(), scratch.join(format!("tcx-layer-{index}")));
         let work = move || match source {
-            Source::Shared(dir) => Cache::open(&cache_dir)?.layer(&dir),
-            Source::Private(dir) => Ok((convert::directory(&dir, &disk)?, disk)),
+            Source::Shared(dir) => cache.convert(&dir),
+            Source::Private(dir) => convert::sealing(&dir, &disk, secret.as_ref()),
         };
         async { tokio::task::spawn_blocking(work).await? }
     });
@@ -43,7 +55,7 @@ pub async fn convert(cache_dir: PathBuf, bundle: PathBuf, root: PathBuf) -> Resu
         .await?;
 
     tokio::task::spawn_blocking(move || {
-        if let Err(error) = Cache::open(&cache_dir).and_then(|cache| cache.prune()) {
+        if let Err(error) = cache.prune() {
             tracing::warn!("cannot prune the layer cache: {error:#}");
         }
     });

@@ -10,7 +10,10 @@ use anyhow::{Context, Result};
 use containerd_shim_protos::api::Mount;
 use rustix::{io::Errno, mount::UnmountFlags};
 
-pub use self::{local::convert, sealed::Sealed};
+pub use self::{
+    local::{convert, disk_of},
+    sealed::Sealed,
+};
 
 /// Mounts what containerd asks for at the bundle's `rootfs`, and gives the root's real path.
 /// Docker asks for nothing, and names a root that it has mounted itself.

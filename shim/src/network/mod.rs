@@ -2,7 +2,8 @@
 //!
 //! Docker or a CNI plug-in puts veths in the holder's namespace, at any time. The guest takes their
 //! place: it gets their addresses, and their frames are redirected before the namespace's own stack
-//! can see them and answer.
+//! can see them and answer. The tap that they go to is the VM's own, or in remote mode the shim's, whose
+//! frames travel inside the owner's TLS.
 
 mod files;
 mod forward;
@@ -20,7 +21,8 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use tcx_proto::agent::{Configure, request::Call};
+use tcx_proto::agent::{Configure, Open, request::Call};
+use tcx_transport::stream::Endpoint;
 use tokio::sync::{Mutex, watch};
 
 use self::netlink::{Card, Namespace};
@@ -30,6 +32,7 @@ use crate::{
     vm::Vm,
 };
 
+const OWN_TAP: &str = "tcx0";
 /// Docker makes a change in several steps.
 const SETTLE: Duration = Duration::from_millis(20);
 
@@ -40,11 +43,14 @@ pub struct Network {
     files: watch::Sender<EtcFiles>,
     applied: Mutex<Applied>,
     has_resolver: watch::Sender<bool>,
+    /// In remote mode, once the guest is ready for them.
+    frames: watch::Sender<Option<Endpoint>>,
 }
 
 #[derive(Default)]
 struct Applied {
     tap: Option<u32>,
+    frames: Option<Endpoint>,
     cards: Vec<Card>,
     /// The indices of those through which Docker's DNS server can ask others.
     resolver_cards: BTreeSet<u32>,
@@ -60,6 +66,7 @@ impl Network {
             files: watch::Sender::new(plan.etc.clone()),
             applied: Mutex::default(),
             has_resolver: watch::Sender::new(false),
+            frames: watch::Sender::new(None),
         })
     }
 
@@ -89,6 +96,7 @@ impl Network {
             hostname: self.hostname.clone(),
             interfaces: Vec::new(),
             resolver: resolver::is_named_in(&resolv_conf),
+            tunnelled: vm.is_remote(),
             resolv_conf,
             hosts: files::read(&etc.hosts)?,
             etc_hostname: files::read(&etc.hostname)?,
@@ -108,12 +116,13 @@ impl Network {
         if applied.configure.as_ref() != Some(&configure) {
             vm.call_patiently(Call::Configure(configure.clone())).await?;
             self.has_resolver.send_modify(|has| *has |= configure.resolver);
+            self.frames.send_replace(applied.frames.clone());
             applied.configure = Some(configure);
         }
         Ok(())
     }
 
-    /// Passes on changes and DNS queries, for as long as it is polled. It does nothing before the first update.
+    /// Passes on changes, DNS queries and any frames, for as long as it is polled. It does nothing before the first update.
     pub async fn follow(&self, vm: &Vm) -> Infallible {
         let changes = async {
             let mut links = self.namespace.changes()?;
@@ -141,7 +150,15 @@ impl Network {
             when(&self.has_resolver, |has| has.then_some(())).await;
             resolver::relay(vm, &self.namespace).await
         };
-        tokio::join!(warn_at_end("following the network", changes), warn_at_end("relaying DNS", queries));
+        let frames = async {
+            let endpoint = when(&self.frames, Clone::clone).await;
+            vm.join(Open { frames: true, ..Open::default() }, &endpoint).await
+        };
+        tokio::join!(
+            warn_at_end("following the network", changes),
+            warn_at_end("relaying DNS", queries),
+            warn_at_end("carrying frames", frames)
+        );
         pending().await
     }
 
@@ -156,6 +173,12 @@ impl Network {
         let tap = match applied.tap {
             Some(tap) => tap,
             None if cards.is_empty() => return Ok(()),
+            None if vm.is_remote() => {
+                let tap = self.namespace.inside(|| tcx_tap::create(OWN_TAP, false))?;
+                let (outward, inward) = tokio::io::split(tcx_tap::carry(tap)?);
+                applied.frames = Some(Endpoint::new(outward, inward));
+                *applied.tap.insert(self.namespace.adopt_tap(OWN_TAP).await?)
+            }
             None => {
                 *applied.tap.insert(self.namespace.adopt_tap(&vm.attach_network(&self.path).await?).await?)
             }

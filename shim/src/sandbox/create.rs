@@ -2,12 +2,12 @@
 
 use std::{path::Path, sync::Arc};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use containerd_shim_protos::api::CreateTaskRequest;
 use serde_json::json;
 use tcx_client::{HostIdentity, Identity};
 use tcx_pki::Envelope;
-use tcx_policy::ContainerRequest;
+use tcx_policy::{ContainerRequest, Policy};
 use tcx_proto::{
     agent::{AttachWritable, Create, Limits, request::Call, response::Answer},
     common::{
@@ -29,6 +29,7 @@ use crate::{
     image::{self, Sealed},
     network::Network,
     process::Process,
+    remote::Remote,
     shares::Shares,
     spec::Plan,
     stdio::{self, Paths, Streams},
@@ -55,12 +56,21 @@ pub struct Workload {
 /// After a failure, the caller releases the VM and unmounts the root.
 pub async fn alone(vm_id: &str, config: &Config, task: &CreateTaskRequest, plan: Arc<Plan>) -> Result<Made> {
     let (bundle, paths) = (Path::new(&task.bundle), paths(task));
-    let (shares, disk) = (Shares::open(&plan.binds)?, Disk::prepare(&plan, &config.state_dir)?);
+    let remote = Remote::choose(&plan, bundle)?;
+    let host = remote.as_ref().map_or_else(|| config.host(), |remote| Ok(remote.host.clone()))?;
+    let disk = Disk::prepare(&plan, &config.state_dir, remote.as_ref().map(|remote| &remote.name))?;
+    if let Some(remote) = &remote {
+        remote
+            .sweep_disks(config, plan.dockers_directory.as_deref().map(|directory| (vm_id, directory)))
+            .await?;
+    }
+    let shares = Shares::open(&plan.binds)?;
     let (streams, holds) = stdio::open(&paths)?;
 
     let root = image::mount(bundle, &plan.root, &task.rootfs).await?;
     let sealed = Sealed::open(&root)?;
     let owner = match (&sealed, &plan.grant) {
+        _ if remote.is_some() => None,
         (Some(_), _) => None,
         (None, None) => Some(HostIdentity::load(&config.identity_dir())?.owner),
         (None, Some(_)) => bail!(
@@ -68,9 +78,12 @@ pub async fn alone(vm_id: &str, config: &Config, task: &CreateTaskRequest, plan:
         ),
     };
     let workload = async {
-        match (&sealed, &owner) {
-            (Some(sealed), _) => Ok(granted(sealed, &plan)),
-            (None, owner) => {
+        match (&remote, &sealed, &owner) {
+            (Some(remote), sealed, _) => {
+                remote.workload(config, (bundle, &root), sealed.as_ref(), &plan).await
+            }
+            (None, Some(sealed), _) => Ok(granted(sealed, &plan)),
+            (None, None, owner) => {
                 local(owner.as_ref().context("this host has no owner")?, config, bundle, &root, &plan).await
             }
         }
@@ -81,14 +94,14 @@ pub async fn alone(vm_id: &str, config: &Config, task: &CreateTaskRequest, plan:
     let state = json!({
         "ociVersion": "1.1.0", "id": task.id, "status": "creating", "pid": holder.pid, "bundle": bundle, "annotations": plan.annotations,
     });
-    let socket = config.socket();
+    let caller = remote.as_ref().map(|remote| &remote.owner).or(owner.as_ref());
     let (vm, workload, ()) = tokio::try_join!(
-        Vm::acquire(&socket, vm_id, plan.sizes, "", owner.as_ref()),
+        Vm::acquire(&host, vm_id, plan.sizes, "", caller),
         workload,
         hooks::run(&plan.hooks, &state)
     )?;
     let vm = Arc::new(vm);
-    let shares = match install(&vm, &task.id, workload, &plan, &disk, shares).await {
+    let shares = match install(&vm, &task.id, workload, &plan, &disk, shares, remote.as_ref()).await {
         Ok(serving) => serving,
         Err(error) => {
             // The files of an earlier run are this VM's to hand on.
@@ -97,6 +110,7 @@ pub async fn alone(vm_id: &str, config: &Config, task: &CreateTaskRequest, plan:
         }
     };
 
+    let owner = remote.map(|remote| remote.owner).or(owner);
     let container = Container::new(bundle.into(), plan, holder.pid, Process::new(&task.id, "", paths, holds));
     let shared = Arc::new(Shared { vm, holder, network, disk, owner });
     Ok(Made { container, shared, streams, shares, copies: Copies::default() })
@@ -117,23 +131,33 @@ pub async fn convert(
     bundle: &Path,
     root: &Path,
 ) -> Result<(Vec<tcx_layer::Layer>, Vec<Layer>)> {
-    let converted = image::convert(config.layer_cache(), bundle.into(), root.into()).await?;
-    let with_disk = |(layer, path): (tcx_layer::Layer, std::path::PathBuf)| {
-        let disk = Layer { digest: layer.digest.to_string(), path: path.display().to_string() };
-        (layer, disk)
-    };
-    Ok(converted.into_iter().map(with_disk).unzip())
+    let converted = image::convert(config.layer_cache(), bundle.into(), root.into(), None).await?;
+    Ok(converted.iter().map(|one| (one.layer.clone(), image::disk_of(one))).unzip())
 }
 
 /// Binds the VM, and opens the disk at `lun`. `labels` has what the bind does not tell.
-pub async fn bind(vm: &Vm, selector: Selector, (disk, lun): (&Disk, u32), labels: Labels) -> Result<()> {
+pub async fn bind(
+    vm: &Vm,
+    selector: Selector,
+    (disk, lun): (&Disk, u32),
+    labels: Labels,
+    remote: Option<&Remote>,
+) -> Result<()> {
     let Some(Answer::Bound(bound)) =
-        vm.call(Call::Bind(Selector { kept_disk: disk.selector(), ..selector })).await?
+        vm.call(Call::Bind(Selector { kept_disk: disk.selector(), ..selector.clone() })).await?
     else {
         bail!("the VM's agent did not say what it was bound to");
     };
+    if let (Some(remote), Some(Choice::OneOff(grant))) = (remote, &selector.choice) {
+        vm.confirm_bind(&remote.owner, Policy::open(&remote.owner.credential.domain, grant)?.id()).await?;
+        ensure!(
+            bound.can_tunnel,
+            "the guest of host {} is too old to hide the container's network; its operator must upgrade tcx",
+            remote.name
+        );
+    }
     vm.call(Call::AttachWritable(AttachWritable { lun, size_mib: vm.sizes().disk_mib })).await?;
-    disk.opened(bound.keeps_disk);
+    disk.opened(bound.keeps_disk)?;
     vm.label(Labels { owner: bound.owner, grant: bound.grant, mode: bound.mode, ..labels }).await
 }
 
@@ -189,11 +213,12 @@ async fn install(
     plan: &Plan,
     disk: &Disk,
     shares: Shares,
+    remote: Option<&Remote>,
 ) -> Result<JoinSet<()>> {
     // Disks first: a host that cannot attach them must not use up one of the grant's binds.
-    let disks = vm.attach_disks(workload.disks.clone(), disk.path()).await?;
+    let disks = vm.attach_disks(workload.disks.clone(), Some(disk)).await?;
     let image = Envelope::parse(&workload.manifest)?.digest().to_string();
-    bind(vm, selector, (disk, disks.writable_lun), Labels { image, ..Labels::default() }).await?;
+    bind(vm, selector, (disk, disks.writable_lun), Labels { image, ..Labels::default() }, remote).await?;
     let serving = shares.serve(vm, "", "");
     let create = Create { container: container.into(), layer_luns: disks.layer_luns, ..Create::default() };
     workload.create(vm, create, plan).await.map(|()| serving)

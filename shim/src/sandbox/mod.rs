@@ -35,6 +35,7 @@ use tcx_proto::agent::{Kill, Pause, Resize, request::Call};
 use tokio::sync::Notify;
 
 use self::create::Made;
+pub use self::create::Workload;
 use crate::{
     config::Config,
     container::{Abandoned, Container},
@@ -135,7 +136,9 @@ impl Sandbox {
             _ => create::alone(&self.vm_id, &config, task, plan.clone()).await,
         };
         if made.is_err() {
-            warn_if_failed(vm::release(&config.socket(), &self.vm_id).await);
+            warn_if_failed(
+                async { vm::release(&vm::host_of(&config, task.bundle.as_ref())?, &self.vm_id).await }.await,
+            );
         }
         made
     }

@@ -71,6 +71,7 @@ pub async fn sandbox(
     plan: Arc<Plan>,
     pod: &PodPlan,
 ) -> Result<Made> {
+    let host = config.host()?;
     let (owner, selector) = match (Options::of(task)?.local, &plan.grant) {
         (false, Some(grant)) => {
             let stored = Stored { grant: grant.clone(), ..Stored::default() };
@@ -89,15 +90,16 @@ pub async fn sandbox(
         }
     };
     let sizes = pod.sizes(plan.sizes, cgroup::parents_memory_limit(&pod.cgroup))?;
-    let disk = Disk::prepare(&plan, &config.state_dir)?;
+    let disk = Disk::prepare(&plan, &config.state_dir, None)?;
     let paths = create::paths(task);
     let (streams, holds) = stdio::open(&paths)?;
     let holder = Holder::spawn(plan.network_namespace.as_deref())?;
     let network = Network::open(&holder.namespace(), &plan)?;
 
-    let vm = Arc::new(Vm::acquire(&config.socket(), vm_id, sizes, &pod.cgroup, owner.as_ref()).await?);
-    let lun = vm.attach_disks(Vec::new(), disk.path()).await?.writable_lun;
-    create::bind(&vm, selector, (&disk, lun), Labels { pod: pod.name.clone(), ..Labels::default() }).await?;
+    let vm = Arc::new(Vm::acquire(&host, vm_id, sizes, &pod.cgroup, owner.as_ref()).await?);
+    let lun = vm.attach_disks(Vec::new(), Some(&disk)).await?.writable_lun;
+    create::bind(&vm, selector, (&disk, lun), Labels { pod: pod.name.clone(), ..Labels::default() }, None)
+        .await?;
 
     let container = Container::new(
         task.bundle.clone().into(),
@@ -151,7 +153,7 @@ pub async fn member(
     };
 
     let vm = &shared.vm;
-    let layer_luns = vm.attach_disks(workload.disks.clone(), String::new()).await?.layer_luns;
+    let layer_luns = vm.attach_disks(workload.disks.clone(), None).await?.layer_luns;
     let shares = shares.serve(vm, member.name.as_str(), &task.id);
     let create = Create {
         container: task.id.clone(),

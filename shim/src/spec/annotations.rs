@@ -4,8 +4,10 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, bail, ensure};
 use tcx_layer::WRITABLE_SIZES_MIB;
+use tcx_pki::Name;
 
 const GRANT: &str = "io.tcx.grant";
+const HOST: &str = "io.tcx.host";
 const DISK: &str = "io.tcx.disk-mib";
 pub const DISPOSABLE: &str = "io.tcx.disposable";
 pub const MEMORY: &str = "io.katacontainers.config.hypervisor.default_memory";
@@ -24,12 +26,13 @@ pub struct Sizes {
 pub struct Annotations {
     pub sizes: Sizes,
     pub grant: Option<String>,
+    pub host: Option<Name>,
     pub is_disposable: bool,
 }
 
 pub fn read(annotations: &BTreeMap<String, String>) -> Result<Annotations> {
     let mut sizes = Sizes { memory_mib: 0, vcpus: 0, disk_mib: DEFAULT_DISK_MIB };
-    let (mut grant, mut is_disposable) = (None, false);
+    let (mut grant, mut host, mut is_disposable) = (None, None, false);
     for (name, value) in annotations {
         let number = || {
             value
@@ -48,6 +51,7 @@ pub fn read(annotations: &BTreeMap<String, String>) -> Result<Annotations> {
                 );
                 grant = Some(value.to_ascii_lowercase());
             }
+            HOST => host = Some(value.parse::<Name>().context(HOST)?),
             DISK => {
                 sizes.disk_mib = number()?;
                 ensure!(
@@ -64,7 +68,7 @@ pub fn read(annotations: &BTreeMap<String, String>) -> Result<Annotations> {
             MEMORY => sizes.memory_mib = number()?,
             VCPUS => sizes.vcpus = number()?,
             _ if name.starts_with("io.tcx.") => {
-                bail!("the annotation {name} is unknown; tcx has {GRANT}, {DISK} and {DISPOSABLE}")
+                bail!("the annotation {name} is unknown; tcx has {GRANT}, {HOST}, {DISK} and {DISPOSABLE}")
             }
             _ if name.starts_with("io.katacontainers.") => {
                 bail!("the annotation {name} is not supported; of Kata's, tcx reads {MEMORY} and {VCPUS}")
@@ -72,5 +76,5 @@ pub fn read(annotations: &BTreeMap<String, String>) -> Result<Annotations> {
             _ => {}
         }
     }
-    Ok(Annotations { sizes, grant, is_disposable })
+    Ok(Annotations { sizes, grant, host, is_disposable })
 }

@@ -45,6 +45,8 @@ pub struct Plan {
     pub sizes: Sizes,
     pub limits: Limits,
     pub grant: Option<String>,
+    /// In place of the one in use.
+    pub host: Option<tcx_pki::Name>,
     pub binds: BTreeMap<String, Bind>,
     pub dockers_directory: Option<PathBuf>,
     pub is_disposable: bool,
@@ -55,8 +57,12 @@ impl Plan {
     pub fn parse(config_json: &[u8], id: &str) -> Result<Self> {
         let mut spec: oci::Spec =
             serde_json::from_slice(config_json).context("cannot understand the container's OCI spec")?;
-        let Annotations { sizes, grant, is_disposable } = annotations::read(&spec.annotations)?;
+        let Annotations { sizes, grant, host, is_disposable } = annotations::read(&spec.annotations)?;
         let kind = Kind::take(&mut spec, id)?;
+        ensure!(
+            host.is_none() || matches!(kind, Kind::Alone),
+            "a pod runs on its own node; leave out io.tcx.host"
+        );
         let limits = match kind {
             Kind::Alone => {
                 unsupported::refuse(&spec)?;
@@ -115,6 +121,7 @@ impl Plan {
             sizes: sizes.holding(&limits),
             limits,
             grant,
+            host,
             binds,
             dockers_directory,
             is_disposable,

@@ -10,6 +10,7 @@ compare() {
     local name=${FUNCNAME[1]} modes=(runc local) mode part
     grep -qF "| \`${name#test_}\` |" "$COMPARISON" || fail "docs/comparison.md has no row for $name"
     ! grep -qF "| \`${name#test_}\` | Yes |" "$COMPARISON" || modes+=(granted)
+    [[ -z $TCX_RIG_REMOTE ]] || modes=(runc remote)
     comparison_image
     for mode in "${modes[@]}"; do
         echo "-- $mode"
@@ -43,7 +44,7 @@ container() {
     done
     case $MODE in
     runc) docker "${arguments[@]}" extra "${@:2}" ;;
-    local) docker "${arguments[@]}" --runtime tcx extra "${@:2}" ;;
+    local | remote) docker "${arguments[@]}" --runtime tcx extra "${@:2}" ;;
     granted)
         id=$(tcx grant "$REGISTRY/extra" --logs host "${GRANTED[@]}" "$@" 2>grant.err) || fail "$(<grant.err)"
         docker "${arguments[@]}" --runtime tcx --annotation "io.tcx.grant=$id" "$REGISTRY/extra"

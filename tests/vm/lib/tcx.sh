@@ -70,15 +70,15 @@ own_domain() {
     tcx enrol "$(tcx-deploy token owner tenant)"
 }
 
-# Prints whatever exists of a container's VM. The one Root VM has a process of each of three kinds.
+# Prints whatever exists of a container's VM. Each host's Root VM has a process of each of three kinds.
 leftovers() {
     local kind
     for kind in qemu-system vhost-device tcx-sim; do
-        pgrep --list-full "^$kind" | tail -n +2
+        pgrep --list-full "^$kind" | tail -n "+$((${#RIG_HOSTS[@]} + 1))"
     done
     pgrep --list-full --full '^[^ ]*containerd-shim-tcx-v2'
     ip -oneline link show type tun
-    ip -oneline link show type veth
+    ip -oneline link show type veth | grep -v ' master hosts '
     findmnt -rn -o TARGET | grep -E "^(/run/containerd|/run/docker/netns/[0-9a-f]{12}|$TCX_RIG_STATE/)"
     find "$TCX_RIG_STATE"/*/vms /run/containerd/s /run/containerd/io.containerd.runtime.v2.task/*/ -mindepth 1 -maxdepth 1 2>/dev/null
     true

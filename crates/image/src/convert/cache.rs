@@ -15,9 +15,10 @@ use std::{
 
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
-use tcx_layer::Layer;
-use tcx_pki::Digest;
+use tcx_layer::{Layer, OwnerSecret};
+use tcx_pki::{Digest, Secret};
 
+use super::Converted;
 use crate::store::Staged;
 
 const DISK: &str = "disk";
@@ -25,6 +26,7 @@ const RECORD: &str = "record.json";
 
 pub struct Cache {
     dir: PathBuf,
+    secret: Option<OwnerSecret>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -32,6 +34,9 @@ struct Record {
     #[serde(with = "hex")]
     source: Vec<u8>,
     layer: Layer,
+    /// It opens no more than the source shows, to the same readers.
+    #[serde(default, with = "hex", skip_serializing_if = "Vec::is_empty")]
+    key: Vec<u8>,
 }
 
 impl Cache {
@@ -42,24 +47,39 @@ impl Cache {
             .mode(0o700)
             .create(dir)
             .with_context(|| format!("cannot make the layer cache {}", dir.display()))?;
-        Ok(Self { dir: dir.into() })
+        Ok(Self { dir: dir.into(), secret: None })
+    }
+
+    /// With a `secret`, the cache within `dir` whose layers are sealed under it.
+    pub fn sealing(dir: &Path, secret: Option<OwnerSecret>) -> Result<Self> {
+        let Some(secret) = secret else { return Self::open(dir) };
+        let id = secret.secret.derive::<32>("tcx v1 layer cache", &[&secret.epoch.to_be_bytes()]).mac(b"");
+        Ok(Self { secret: Some(secret), ..Self::open(&dir.join(format!("sealed-{id}")))? })
     }
 
     /// The layer of `lower`, and its disk file. Only the first call for a directory converts
     /// it, so its files must never change, as a snapshotter's lower directories do not.
     pub fn layer(&self, lower: &Path) -> Result<(Layer, PathBuf)> {
+        self.convert(lower).map(|converted| (converted.layer, converted.disk))
+    }
+
+    /// As [`Self::layer`], with its key.
+    pub fn convert(&self, lower: &Path) -> Result<Converted> {
         let source =
             lower.canonicalize().with_context(|| format!("cannot find the layer {}", lower.display()))?;
         let entry = self.entry(&source)?;
         let _lock = lock(&entry).with_context(|| format!("cannot lock {}", entry.display()))?;
         let disk = entry.join(DISK);
         if let Some(record) = complete(&entry) {
-            return Ok((record.layer, disk));
+            let key = record.layer.is_sealed().then(|| Secret::from_slice(&record.key)).transpose()?;
+            return Ok(Converted { layer: record.layer, key, disk });
         }
+        let converted = super::sealing(&source, &disk, self.secret.as_ref())?;
+        let key = converted.key.as_ref().map(|key| key.expose().into()).unwrap_or_default();
         let record =
-            Record { layer: super::directory(&source, &disk)?, source: source.into_os_string().into_vec() };
+            Record { layer: converted.layer.clone(), key, source: source.into_os_string().into_vec() };
         Staged::write(&entry.join(RECORD), &serde_json::to_vec(&record)?[..])?;
-        Ok((record.layer, disk))
+        Ok(converted)
     }
 
     /// Drops the entries whose source is gone, and those that a crash left half done.

@@ -66,6 +66,7 @@ async fn another_owner_is_refused_every_call_and_every_stream() {
             "id" => Open { id: app(), stdio: Stdio::Stdout.into(), ..Open::default() },
             "stdio" => Open { id: app(), stdio: Stdio::Stdin.into(), ..Open::default() },
             "resolver" => Open { resolver: true, ..Open::default() },
+            "frames" => Open { frames: true, ..Open::default() },
             "share" => Open { share: Some(Share::default()), ..Open::default() },
             "forward" => Open { forward: 80, ..Open::default() },
             "history" => Open { id: app(), history: Some(History::default()), ..Open::default() },

@@ -14,5 +14,6 @@ mod hostile_shim;
 mod kept_disks;
 mod owner;
 mod pod_binds;
+mod remote;
 mod root_vms;
 mod world;

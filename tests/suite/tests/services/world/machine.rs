@@ -83,6 +83,10 @@ impl Machine for Recorder {
         self.note("resolver").map(|()| tokio::io::duplex(1).0)
     }
 
+    async fn frames(&self) -> Result<DuplexStream> {
+        self.note("frames").map(|()| tokio::io::duplex(1).0)
+    }
+
     async fn configure(&self, _: &Configure) -> Result<()> {
         self.note("configure")
     }

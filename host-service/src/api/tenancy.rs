@@ -1,0 +1,80 @@
+//! The `Tenancy` service: a remote owner's leases, layers, disks and quota.
+
+use std::sync::Arc;
+
+use tcx_pki::{Result, Role, refusal};
+use tcx_proto::{
+    Reply,
+    common::Empty,
+    host::{DiskName, Lease, Piece, Quota, Stored, VmId, tenancy_server::Tenancy},
+    reply,
+};
+use tonic::{Request, Streaming};
+
+use super::{Api, next};
+use crate::{
+    error::During,
+    tenants::{Tenant, Terms},
+};
+
+#[tonic::async_trait]
+impl Tenancy for Api {
+    async fn renew(&self, request: Request<VmId>) -> Reply<Lease> {
+        let renew = |(_, terms): (_, &Terms)| {
+            self.running(&request.get_ref().id)?.renew();
+            Ok(Lease { seconds: terms.lease.as_secs() })
+        };
+        reply(self.as_tenant().and_then(renew))
+    }
+
+    async fn upload(&self, request: Request<Streaming<Piece>>) -> Reply<Stored> {
+        reply(self.take_pieces(request.into_inner()).await)
+    }
+
+    async fn discard(&self, request: Request<DiskName>) -> Reply<Empty> {
+        let discard = async {
+            let tenant = self.as_tenant()?.0;
+            blocking(move || tenant.store.discard(&request.get_ref().name, || tenant.vms()))
+                .await
+                .map(|()| Empty {})
+        };
+        reply(discard.await)
+    }
+
+    async fn get_quota(&self, _: Request<Empty>) -> Reply<Quota> {
+        let quota = |(tenant, terms): (Arc<Tenant>, &Terms)| {
+            let credential = &self.parts.host.credential;
+            Ok(Quota {
+                host: credential
+                    .domain
+                    .verify_undated(&credential.chain, Role::Host)?
+                    .subject
+                    .name
+                    .to_string(),
+                used: Some(tenant.used()?),
+                limit: Some(terms.limit()),
+                lease_seconds: terms.lease.as_secs(),
+            })
+        };
+        reply(self.as_tenant().and_then(quota))
+    }
+}
+
+impl Api {
+    fn as_tenant(&self) -> Result<(Arc<Tenant>, &Terms)> {
+        self.tenant()?.ok_or_else(|| refusal!(WrongRole, "this call is for a remote owner"))
+    }
+
+    async fn take_pieces(&self, mut incoming: Streaming<Piece>) -> Result<Stored> {
+        let (tenant, mut bytes) = (self.as_tenant()?.0, 0);
+        while let Some(piece) = next(&mut incoming, "the next piece").await? {
+            let tenant = tenant.clone();
+            bytes = blocking(move || tenant.store.put(&piece, || tenant.vms())).await?;
+        }
+        Ok(Stored { bytes })
+    }
+}
+
+async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+    tokio::task::spawn_blocking(work).await.during("finish the call")?
+}

@@ -1,0 +1,162 @@
+use tcx_pki::{Code, Credential, Digest, Subject, Time, Validity};
+use tcx_proto::host::{
+    DiskName, Piece, attach_disks_request::Layer, host_client::HostClient, tenancy_client::TenancyClient,
+    tunnel::Open,
+};
+use tcx_transport::{ask, channel, serve, tls};
+use tonic::transport::Channel;
+
+use super::*;
+use crate::{collateral::Collateral, deploy::DeployLink, platform::Processor, user::User};
+
+const ALWAYS: Validity = Validity { from: Time(0), until: Time(1) };
+
+/// A host that can boot nothing.
+struct Scene {
+    root: Credential,
+    parts: Parts,
+    _dir: tempfile::TempDir,
+}
+
+struct Client {
+    host: HostClient<Channel>,
+    tenancy: TenancyClient<Channel>,
+}
+
+fn member(root: &Credential, roles: [Role; 2], name: &str) -> Credential {
+    let subject = |role| Subject::new(role, name.parse().unwrap());
+    roles.into_iter().fold(root.clone(), |issuer, role| issuer.delegate(&subject(role), ALWAYS).unwrap())
+}
+
+impl Scene {
+    async fn with(more: &str) -> Self {
+        let (dir, root) = (tempfile::tempdir().unwrap(), Credential::new_root(ALWAYS).unwrap());
+        let credential = member(&root, [Role::HostCa, Role::Host], "a");
+        let text =
+            format!("platform = 'sim'\nstate_dir = {:?}\ncollateral.fetch = false\n{more}", dir.path());
+        let config = toml::from_str(&text).unwrap();
+        let host = Host {
+            processor: Processor::open(&config).unwrap(),
+            collateral: Collateral::open(&config).unwrap(),
+            user: User { uid: 1, gid: 1 },
+            deploy: DeployLink::new(String::new(), credential.clone()),
+            root_vm: Default::default(),
+            credential,
+            config,
+        };
+        Self { root, parts: Parts::open(Arc::new(host)).await.unwrap(), _dir: dir }
+    }
+
+    async fn connect(&self, caller: Option<&Credential>) -> Client {
+        let (near, far) = tokio::io::duplex(1 << 16);
+        let wanted = tls::Server { domain: self.root.domain.id(), role: Role::Host, now: Some(Time(0)) };
+        let accept = tls::accept(far, &self.parts.host.credential, Time(0));
+        let (connected, (io, session)) =
+            tokio::try_join!(tls::connect(near, wanted, caller), accept).unwrap();
+        tokio::spawn(serve(io, self.parts.server(Caller::Remote(session)), None));
+        let channel = channel(connected.io).await.unwrap();
+        Client { host: HostClient::new(channel.clone()), tenancy: TenancyClient::new(channel) }
+    }
+
+    async fn owner(&self, name: &str) -> Client {
+        self.connect(Some(&member(&self.root, [Role::OwnerCa, Role::Owner], name))).await
+    }
+}
+
+async fn refusals_of_changes(client: &mut Client) -> [Code; 9] {
+    [
+        ask("", client.host.acquire(AcquireRequest::default())).await.unwrap_err(),
+        ask("", client.host.attach_disks(AttachDisksRequest::default())).await.unwrap_err(),
+        ask("", client.host.label(LabelRequest::default())).await.unwrap_err(),
+        ask("", client.host.wait(VmId::default())).await.unwrap_err(),
+        ask("", client.host.release(VmId::default())).await.unwrap_err(),
+        ask("", client.tenancy.renew(VmId::default())).await.unwrap_err(),
+        ask("", client.tenancy.upload(futures_util::stream::empty())).await.unwrap_err(),
+        ask("", client.tenancy.discard(DiskName::default())).await.unwrap_err(),
+        ask("", client.tenancy.get_quota(Empty {})).await.unwrap_err(),
+    ]
+    .map(|refusal| refusal.code)
+}
+
+#[tokio::test]
+async fn by_default_an_owner_may_only_look_and_call_as_an_owner() {
+    let scene = Scene::with("").await;
+    let mut client = scene.owner("a").await;
+    ask("", client.host.list(Empty {})).await.unwrap();
+    assert_eq!(refusals_of_changes(&mut client).await, [Code::WrongRole; 9]);
+    let mut host = scene.connect(Some(&scene.parts.host.credential)).await;
+    assert_eq!(ask("", host.host.list(Empty {})).await.unwrap_err().code, Code::WrongRole);
+    assert_eq!(
+        ask("", scene.connect(None).await.host.list(Empty {})).await.unwrap_err().code,
+        Code::Unauthenticated
+    );
+}
+
+#[tokio::test]
+async fn only_the_owners_that_a_host_takes_change_anything() {
+    for (terms, stranger) in [("[remote]", "other.host"), ("remote.owners = ['alice']", "bob")] {
+        let scene = Scene::with(terms).await;
+        assert_eq!(refusals_of_changes(&mut scene.owner(stranger).await).await, [Code::WrongOwner; 9]);
+        assert_eq!(refusals_of_changes(&mut scene.connect(None).await).await, [Code::Unauthenticated; 9]);
+        assert_eq!(ask("", scene.owner("alice").await.tenancy.get_quota(Empty {})).await.unwrap().host, "a");
+    }
+}
+
+#[tokio::test]
+async fn an_owner_names_nothing_of_the_hosts_and_stays_within_its_quota() {
+    let scene = Scene::with("remote = { memory_mib = 100, vcpus = 1 }").await;
+    let mut alice = scene.owner("alice").await;
+    let small = AcquireRequest { id: "a".into(), memory_mib: 100, ..AcquireRequest::default() };
+    for (request, code) in [
+        (AcquireRequest { memory_mib: 101, ..small.clone() }, Code::OverQuota),
+        (AcquireRequest { vcpus: 2, ..small.clone() }, Code::OverQuota),
+        (AcquireRequest { cgroup: "/system".into(), ..small.clone() }, Code::Malformed),
+        (AcquireRequest { id: "../a".into(), ..small.clone() }, Code::Malformed),
+    ] {
+        assert_eq!(ask("", alice.host.acquire(request)).await.unwrap_err().code, code);
+    }
+    let network = ask("", alice.host.attach_network(AttachNetworkRequest::default())).await.unwrap_err();
+    let plain = tunnel::open(&mut alice.host, Open { id: "a".into(), as_owner: false }).await.unwrap_err();
+    assert_eq!([network.code, plain.code], [Code::WrongRole; 2]);
+}
+
+#[tokio::test]
+async fn an_owner_attaches_only_its_own_layers_and_sees_only_its_own_vms() {
+    let scene = Scene::with("[remote]").await;
+    let Parts { host, fleet, tenants } = &scene.parts;
+    let (alice, digest) = ("alice".parse().unwrap(), Digest::of(b"bobs").to_string());
+    let piece = Piece { digest: digest.clone(), size: 1, offset: 0, data: "x".into() };
+    let mut bob = scene.owner("bob").await;
+    assert_eq!(ask("", bob.tenancy.upload(futures_util::stream::iter([piece]))).await.unwrap().bytes, 1);
+
+    let lease = Some(crate::vm::Lease { owner: Name::clone(&alice), id: "a".into(), attempt: String::new() });
+    let (id, size) = (qualified(&alice, "a"), Size { memory_mib: 64, vcpus: 1 });
+    let mut record = Record { lease, ..Record::new(host, &id, Guest::Agent, size, None) };
+    record.labels.owner = "bob".into();
+    let vm = fleet.pretend(record);
+    let layer = |path: &str| vec![Layer { digest: digest.clone(), path: path.into() }];
+    for (request, code) in [
+        (AttachDisksRequest { layers: layer(""), ..Default::default() }, Code::BadLayer),
+        (AttachDisksRequest { layers: layer("/etc/passwd"), ..Default::default() }, Code::WrongRole),
+        (AttachDisksRequest { writable_path: "/etc/passwd".into(), ..Default::default() }, Code::WrongRole),
+    ] {
+        assert_eq!(tenants.admit(&alice).unwrap().0.attach_disks(&vm, request).await.unwrap_err().code, code);
+    }
+
+    assert_eq!(ask("", scene.owner("alice").await.host.list(Empty {})).await.unwrap().vms[0].id, "a");
+    assert!(ask("", bob.host.list(Empty {})).await.unwrap().vms.is_empty());
+    for id in ["a".into(), id] {
+        let refusals = [
+            ask("", bob.host.wait(VmId { id: id.clone() })).await.unwrap_err(),
+            ask("", bob.tenancy.renew(VmId { id: id.clone() })).await.unwrap_err(),
+            ask("", bob.host.label(LabelRequest { id: id.clone(), labels: None })).await.unwrap_err(),
+            ask("", bob.host.attach_disks(AttachDisksRequest { id: id.clone(), ..Default::default() }))
+                .await
+                .unwrap_err(),
+            tunnel::open(&mut bob.host, Open { id: id.clone(), as_owner: true }).await.unwrap_err(),
+        ];
+        assert!(refusals.iter().all(|refusal| refusal.code == Code::NotFound), "{refusals:?}");
+        // Nothing would end this VM, so a release that reached it would never return.
+        ask("", bob.host.release(VmId { id })).await.unwrap();
+    }
+}

@@ -1,0 +1,229 @@
+//! Owners who run VMs here from their own machines: who may, and how much each may have.
+
+mod store;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fs,
+    sync::{Arc, Mutex, PoisonError, Weak},
+    time::Duration,
+};
+
+use serde::Deserialize;
+use tcx_pki::{Digest, Name, Result, refusal, require};
+use tcx_proto::host::{AcquireRequest, AttachDisksRequest, Disks, quota::Amounts};
+use tokio::sync::Semaphore;
+
+pub use self::store::Store;
+use crate::{
+    config::duration,
+    error::During,
+    fleet::{Fleet, check_id},
+    host::Host,
+    vm::{Guest, Lease, Record, Size, Vm},
+};
+
+/// An owner's further starts wait, so that they take no other owner's turn.
+const BOOTS_AT_ONCE: usize = 2;
+const MAX_ATTEMPT: usize = 32;
+
+/// `[remote]` in the configuration. The amounts are each owner's.
+#[derive(Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Terms {
+    /// Any of the domain's, if unset.
+    pub owners: Option<BTreeSet<Name>>,
+    pub vms: u64,
+    pub vcpus: u64,
+    pub memory_mib: u64,
+    pub disk_mib: u64,
+    #[serde(deserialize_with = "duration")]
+    pub lease: Duration,
+    #[serde(deserialize_with = "duration")]
+    pub keep_layers: Duration,
+}
+
+impl Default for Terms {
+    fn default() -> Self {
+        let (lease, keep_layers) = (Duration::from_secs(600), Duration::from_secs(7 * 24 * 3600));
+        Self {
+            owners: None,
+            vms: 16,
+            vcpus: 32,
+            memory_mib: 16 << 10,
+            disk_mib: 128 << 10,
+            lease,
+            keep_layers,
+        }
+    }
+}
+
+impl Terms {
+    pub fn limit(&self) -> Amounts {
+        Amounts { vms: self.vms, vcpus: self.vcpus, memory_mib: self.memory_mib, disk_mib: self.disk_mib }
+    }
+
+    /// `records` are all of one owner's VMs, with the one that it asks for.
+    fn require_room_for(&self, records: &[Record]) -> Result<()> {
+        let wanted = running(records);
+        for (wanted, most, what) in [
+            (wanted.vms, self.vms, "VMs"),
+            (wanted.vcpus, self.vcpus, "vCPUs"),
+            (wanted.memory_mib, self.memory_mib, "MiB of memory"),
+        ] {
+            require!(
+                wanted <= most,
+                OverQuota,
+                "this would make {wanted} {what}, and your quota on this host is {most}; stop a container, or ask the host's operator for more"
+            );
+        }
+        Ok(())
+    }
+}
+
+pub struct Tenants {
+    host: Arc<Host>,
+    fleet: Arc<Fleet>,
+    known: Mutex<BTreeMap<Name, Arc<Tenant>>>,
+}
+
+pub struct Tenant {
+    pub name: Name,
+    pub store: Store,
+    fleet: Arc<Fleet>,
+    boots: Semaphore,
+}
+
+impl Tenants {
+    /// With those who have files here already.
+    pub fn open(host: Arc<Host>, fleet: Arc<Fleet>) -> Result<Arc<Self>> {
+        let tenants = Arc::new(Self { host, fleet, known: Mutex::default() });
+        if let Some(terms) = &tenants.host.config.remote {
+            for entry in fs::read_dir(tenants.directory()).into_iter().flatten() {
+                if let Ok(name) = entry.during("list its owners")?.file_name().to_string_lossy().parse() {
+                    tenants.find(&name, terms)?;
+                }
+            }
+            tokio::spawn(collect(Arc::downgrade(&tenants), terms.keep_layers));
+        }
+        Ok(tenants)
+    }
+
+    pub fn admit(&self, owner: &Name) -> Result<(Arc<Tenant>, &Terms)> {
+        let terms = self.host.config.remote.as_ref().ok_or_else(|| {
+            refusal!(
+                WrongRole,
+                "this host runs VMs only for its own root; its operator can add [remote] to its configuration"
+            )
+        })?;
+        // Whoever has a host has its owner too.
+        let is_admitted =
+            terms.owners.as_ref().map_or(!owner.is_host_owner(), |owners| owners.contains(owner));
+        require!(
+            is_admitted,
+            WrongOwner,
+            "this host runs no VM for owner {owner}; its operator can add you to remote.owners"
+        );
+        Ok((self.find(owner, terms)?, terms))
+    }
+
+    fn find(&self, name: &Name, terms: &Terms) -> Result<Arc<Tenant>> {
+        let mut known = self.known.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(tenant) = known.get(name) {
+            return Ok(tenant.clone());
+        }
+        let store =
+            Store::open(self.directory().join(name.as_str()), terms.disk_mib.saturating_mul(1 << 20))?;
+        let tenant = Tenant {
+            name: name.clone(),
+            store,
+            fleet: self.fleet.clone(),
+            boots: Semaphore::new(BOOTS_AT_ONCE),
+        };
+        Ok(known.entry(name.clone()).or_insert(Arc::new(tenant)).clone())
+    }
+
+    fn directory(&self) -> std::path::PathBuf {
+        self.host.config.state_dir.join("owners")
+    }
+}
+
+impl Tenant {
+    pub async fn acquire(&self, host: &Host, request: AcquireRequest, size: Size) -> Result<Arc<Vm>> {
+        let terms = tcx_proto::required(host.config.remote.as_ref(), "terms")?;
+        require!(
+            request.cgroup.is_empty() && !request.end_with_caller && request.attempt.len() <= MAX_ATTEMPT,
+            Malformed,
+            "a remote VM has no cgroup and no caller's process, and its attempt has up to {MAX_ATTEMPT} bytes"
+        );
+        check_id(&request.id)?;
+        let id = qualified(&self.name, &request.id);
+        let lease = Lease { owner: self.name.clone(), id: request.id, attempt: hex::encode(request.attempt) };
+        let _turn = self.boots.acquire().await.during("wait for its turn to boot a VM")?;
+        // An earlier run of the container, which its shim could not reach to release.
+        if self.vms().iter().any(|earlier| earlier.id == id && earlier.lease.as_ref() != Some(&lease)) {
+            self.fleet.release(&id).await;
+        }
+        let wanted = Record { lease: Some(lease), ..Record::new(host, &id, Guest::Agent, size, None) };
+        let admit = |mut all: Vec<Record>| {
+            all.retain(|record| record.is_leased_to(&self.name));
+            terms.require_room_for(&all)
+        };
+        self.fleet.acquire(wanted, admit).await
+    }
+
+    /// The request names only what is in this owner's store.
+    pub async fn attach_disks(&self, vm: &Vm, mut request: AttachDisksRequest) -> Result<Disks> {
+        require!(
+            request.writable_path.is_empty() && request.layers.iter().all(|layer| layer.path.is_empty()),
+            WrongRole,
+            "only root on the host itself may name a path"
+        );
+        for layer in &mut request.layers {
+            layer.path = self.store.layer(layer.digest.parse()?)?.display().to_string();
+        }
+        let record = vm.record();
+        if record.disk.is_none() {
+            let disk = self.store.open_disk(&request, vm, || self.vms())?;
+            request.writable_path = disk.map(|path| path.display().to_string()).unwrap_or_default();
+        }
+        vm.attach_disks(&request).await
+    }
+
+    pub fn used(&self) -> Result<Amounts> {
+        let vms = self.vms();
+        Ok(Amounts { disk_mib: self.store.used(&vms)?.div_ceil(1 << 20), ..running(&vms) })
+    }
+
+    /// Those that have not ended.
+    pub fn vms(&self) -> Vec<Record> {
+        self.fleet.live().into_iter().filter(|record| record.is_leased_to(&self.name)).collect()
+    }
+}
+
+/// The id that the fleet has for an owner's VM. No owner can take or probe another's, or root's.
+pub fn qualified(owner: &Name, id: &str) -> String {
+    format!("{id}.{:.32}", Digest::of(owner.as_str().as_bytes()).to_string())
+}
+
+fn running(records: &[Record]) -> Amounts {
+    let sum = |amount: fn(&Size) -> u32| records.iter().map(|record| u64::from(amount(&record.size))).sum();
+    Amounts {
+        vms: records.len() as u64,
+        vcpus: sum(|size| size.vcpus),
+        memory_mib: sum(|size| size.memory_mib),
+        disk_mib: 0,
+    }
+}
+
+async fn collect(tenants: Weak<Tenants>, keep: Duration) {
+    while let Some(all) =
+        tenants.upgrade().map(|own| own.known.lock().unwrap_or_else(PoisonError::into_inner).clone())
+    {
+        let pass = move || all.values().try_for_each(|tenant| tenant.store.collect(keep, &tenant.vms()));
+        if let Ok(Err(refusal)) = tokio::task::spawn_blocking(pass).await {
+            tracing::warn!("{refusal}");
+        }
+        tokio::time::sleep((keep / 4).clamp(Duration::from_secs(1), Duration::from_secs(3600))).await;
+    }
+}
