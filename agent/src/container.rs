@@ -45,13 +45,13 @@ impl Container {
     }
 
     pub fn progress(&self) -> Progress {
-        let (process, started) = (&self.first.process, self.started.get());
+        let (process, has_started) = (&self.first.process, matches!(self.started.get(), Some(Ok(()))));
         // A program may end with status 0 when it is told to stop, or when it has lost a child.
         let is_undisturbed = || !self.is_signalled.load(Relaxed) && !process.was_starved();
         Progress {
             is_live: process.status().is_none(),
-            has_started: matches!(started, Some(Ok(()))),
-            has_succeeded: matches!(started, Some(Ok(()))) && process.status() == Some(0) && is_undisturbed(),
+            has_started,
+            has_succeeded: has_started && process.status() == Some(0) && is_undisturbed(),
         }
     }
 

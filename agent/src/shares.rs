@@ -33,22 +33,7 @@ impl Shares {
         if !container.1.is_empty() {
             crate::sandbox::check_id(&container.1)?;
         }
-        self.open(container, path)
-    }
-
-    fn open(&self, container: &User, path: &str) -> Result<Endpoint> {
-        let stream = self.with(container, path, |connection| connection.stream.clone())?;
-        let mut all = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        let unmounted = all.iter().filter(|(((name, _), at), connection)| {
-            *name == container.0 && at == path && connection.kernels_end.is_some()
-        });
-        if unmounted.clone().count() > MAX_UNMOUNTED
-            && let Some(oldest) =
-                unmounted.min_by_key(|(_, connection)| connection.made).map(|(key, _)| key.clone())
-        {
-            all.remove(&oldest);
-        }
-        Ok(stream)
+        self.with(container, path, |connection| connection.stream.clone())
     }
 
     pub fn kernels_end(&self, container: &User, path: &str) -> Result<OwnedFd> {
@@ -63,7 +48,18 @@ impl Shares {
 
     fn with<T>(&self, container: &User, path: &str, work: impl FnOnce(&mut Connection) -> T) -> Result<T> {
         let mut all = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        Ok(work(match all.entry((container.clone(), path.into())) {
+        let key = (container.clone(), path.to_owned());
+        let unmounted = all.iter().filter(|(((name, _), at), connection)| {
+            *name == container.0 && at == path && connection.kernels_end.is_some()
+        });
+        if !all.contains_key(&key)
+            && unmounted.clone().count() >= MAX_UNMOUNTED
+            && let Some(oldest) =
+                unmounted.min_by_key(|(_, connection)| connection.made).map(|(key, _)| key.clone())
+        {
+            all.remove(&oldest);
+        }
+        Ok(work(match all.entry(key) {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) => entry.insert(
                 connect().map_err(|e| refusal!(GuestFailed, "the guest could not make a socket: {e}"))?,
@@ -91,7 +87,7 @@ mod tests {
     async fn connections_that_nothing_mounts_do_not_pile_up() {
         let (shares, run) = (Shares::default(), |number: usize| ("app".to_owned(), number.to_string()));
         let _mounted = shares.kernels_end(&run(0), "/s").unwrap();
-        (1..100).for_each(|number| drop(shares.open(&run(number), "/s").unwrap()));
+        (1..100).for_each(|number| shares.with(&run(number), "/s", |_| ()).unwrap());
         let all = shares.0.lock().unwrap();
         assert_eq!(all.len(), 1 + MAX_UNMOUNTED);
         assert!([0, 99].into_iter().all(|number| all.contains_key(&(run(number), "/s".into()))));

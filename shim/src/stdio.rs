@@ -12,6 +12,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use futures_util::future::join_all;
+use tcx_pki::records::LAST_WORD;
 use tcx_proto::agent::{Exit, ProcessId, Stdio};
 use tcx_transport::stream::Endpoint;
 use tokio::{
@@ -138,7 +139,7 @@ impl Streams {
         drop((self.stdin, self.outputs));
         if let Some(mut writer) = self.last_word.into_inner().unwrap_or_else(PoisonError::into_inner) {
             let write = async {
-                writer.write_all(format!("tcx: {message}\n").as_bytes()).await?;
+                writer.write_all(format!("{LAST_WORD}{message}\n").as_bytes()).await?;
                 writer.flush().await
             };
             // The shim's log has it, if nobody is reading.

@@ -9,7 +9,7 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 use tcx_client::Identity;
-use tcx_pki::records::{Event, Output, Reader};
+use tcx_pki::records::{Event, LAST_WORD, Output, Reader};
 
 use super::Command;
 use crate::{console::Choice, table::printable};
@@ -18,8 +18,6 @@ use crate::{console::Choice, table::printable};
 const MAX_LINE: u64 = 1 << 20;
 /// Nothing was wrong but the missing end.
 const UNFINISHED: u8 = 3;
-/// The shim says why a VM was lost on standard error, which `kubectl logs` mixes with the records.
-const LAST_WORD: &str = "tcx: ";
 
 pub fn run(command: &Command, identity: &Identity) -> Result<ExitCode> {
     let Choice { container, expected } = &command.choice;

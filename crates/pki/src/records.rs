@@ -16,6 +16,9 @@ use crate::{
     statements::Receipt,
 };
 
+/// Begins the line in which the shim says why a VM was lost. `kubectl logs` mixes it with the records.
+pub const LAST_WORD: &str = "tcx: ";
+
 const MARK: &str = "tcx1 ";
 const KEY_CONTEXT: &[u8] = b"tcx v1 log key";
 
@@ -168,7 +171,7 @@ impl Reader {
         let run = self.run.as_ref().ok_or_else(|| {
             refusal!(BadRecord, "the input has no log header; give the whole log, from its first line")
         })?;
-        require_end(run.closed && self.unfinished.is_empty())
+        if run.closed && self.unfinished.is_empty() { Ok(()) } else { Err(no_end()) }
     }
 
     fn header(&mut self, text: &str, events: &mut Vec<Event>) -> Result<()> {
@@ -190,13 +193,16 @@ impl Reader {
         let key = Secret::from_slice(&self.key.open(&key_context(header.signer.key), &header.key)?)?;
 
         // `kubectl logs --all-containers` gives one container after another, each as far as it has got.
-        let mut is_in_order = true;
-        match (self.run.take().filter(|run| !run.closed), &header.container) {
-            (Some(Run { container: Some(last), .. }), Some(_)) => self.unfinished.push(last),
-            (open, _) => is_in_order = open.is_none(),
+        let is_cut_off = match (self.run.take().filter(|run| !run.closed), &header.container) {
+            (Some(Run { container: Some(last), .. }), Some(_)) => {
+                self.unfinished.push(last);
+                false
+            }
+            (open, _) => open.is_some(),
+        };
+        if is_cut_off || header.container.as_ref().is_some_and(|name| self.unfinished.contains(name)) {
+            events.push(Event::Fault(no_end()));
         }
-        is_in_order &= header.container.as_ref().is_none_or(|name| !self.unfinished.contains(name));
-        events.extend(require_end(is_in_order).err().map(Event::Fault));
         self.headers.push(header.digest);
         self.run = Some(Run { key, next: 0, closed: false, container: header.container.clone() });
         events.push(Event::Opened(Box::new(receipt)));
@@ -232,11 +238,9 @@ impl Reader {
     }
 }
 
-fn require_end(is_there: bool) -> Result<()> {
-    require!(
-        is_there,
+fn no_end() -> Refusal {
+    refusal!(
         BadRecord,
         "the log has no closing record: the container is still running, or it crashed, or the log was cut off"
-    );
-    Ok(())
+    )
 }

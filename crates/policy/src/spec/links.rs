@@ -18,11 +18,16 @@ impl Plan {
     ) -> Result<()> {
         let shares = self.shares.iter().filter(|(_, share)| !share.trusted).map(|(path, _)| path);
         let copies = self.copies.iter().filter(|(_, copied)| copied.any || !copied.hosts.is_empty());
-        for hosts in shares.chain(copies.map(|(path, _)| path)) {
+        let all_hosts: Vec<_> = shares.chain(copies.map(|(path, _)| path)).collect();
+        if all_hosts.is_empty() {
+            return Ok(());
+        }
+        let ways = self.mount_points().map(|path| Ok((path, follow(path, &link_at)?.1)));
+        let ways = ways.collect::<Result<Vec<_>>>()?;
+        for hosts in all_hosts {
             let (place, _) = follow(hosts.as_ref(), &link_at)?;
             // One that is plainly below it has been judged already.
-            for other in self.mount_points().filter(|other| !other.starts_with(hosts)) {
-                let (_, steps) = follow(other, &link_at)?;
+            for (_, steps) in ways.iter().filter(|(other, _)| !other.starts_with(hosts)) {
                 require!(
                     !steps.iter().any(|step| step.starts_with(&place)),
                     NotGranted,
