@@ -55,6 +55,7 @@ END
     # Most of the limit is held while the disk is filled, and half of it read back.
     within greedy app "dd if=/dev/zero of=/held/most bs=1M count=$(($1 * 3 / 4))"
     refused 'No space left' within greedy app 'dd if=/dev/zero of=/all bs=1M'
+    (($(within greedy app 'stat -c %s /all') > $2 << 19)) || fail "less than half of the disk could be filled"
     assert_eq $(($2 << 19)) "$(within greedy app "sync; dd if=/all bs=512K count=$2 2>/dev/null | wc -c")"
     within greedy app 'rm /all; touch /dev/shm/grow'
     await pod/greedy "$(status_of app).lastState.terminated.reason" OOMKilled

@@ -34,7 +34,7 @@ test_logs_and_exec() {
     B=mine exits 7 inside -u www-data -e B -e C=c=d -w /tmp 'echo "$(id -u) $PWD $A $B $C"; echo e >&2; exit 7' >out 2>err
     assert_eq "33 /tmp granted mine c=d e" "$(<out) $(<err)"
     # More than a stream's window, each way.
-    head -c 100000 /dev/urandom >sent
+    head -c 600000 /dev/urandom >sent
     inside -i cat <sent >echoed
     cmp sent echoed
     refused "nothing was sent" tcx exec --grant 000000000000 app touch /done
