@@ -59,16 +59,17 @@ impl Once {
             );
             return answer.clone();
         }
-        let answer = obtain(guest, &selector).await.map(|binding| {
+        let answer = obtain(guest, &selector).await.and_then(|binding| {
             let Binding { bound: Bound { policy, mode }, disk_secret, .. } =
                 self.binding.get_or_init(|| binding);
-            agent::Bound {
+            Ok(agent::Bound {
                 owner: policy.terms().owner.to_string(),
                 grant: policy.id().to_string(),
                 mode: mode.to_string(),
                 keeps_disk: disk_secret.is_some(),
                 can_tunnel: true,
-            }
+                network: policy.terms().network.id()?.0.into(),
+            })
         });
         *attempt = Some(Attempt(selector, answer.clone()));
         answer

@@ -104,7 +104,11 @@ impl Agent {
                 sandbox.close_writable(allow(Action::AttachWritable)?, guest, binding()?).await?
             }
             Call::Configure(configure) => {
-                sandbox.configure(allow(Action::Configure)?, binding()?, configure).await?
+                sandbox.configure(allow(Action::Configure)?, guest, binding()?, configure).await?
+            }
+            Call::ListChannels(_) => {
+                let allowed = allow(Action::ListChannels)?;
+                return Ok(Some(Answer::Channels(sandbox.channels()?.list(allowed))));
             }
             Call::Create(create) => self.create(session.as_ref(), create).await?,
             Call::Fill(files) => {
@@ -218,8 +222,15 @@ impl Agent {
     }
 
     async fn open(&self, session: Option<&Session>, open: &Open) -> Result<Endpoint> {
+        let as_port =
+            |number: u32| u16::try_from(number).map_err(|_| refusal!(Malformed, "a port is at most 65535"));
+        if open.accept != 0 {
+            let port = as_port(open.accept)?;
+            let allowed = self.allow(session, Action::Accept { port })?;
+            return self.0.sandbox.channels()?.accept(allowed, port).await;
+        }
         if open.forward != 0 {
-            let port = open.forward.try_into().map_err(|_| refusal!(Malformed, "a port is at most 65535"))?;
+            let port = as_port(open.forward)?;
             return self.0.sandbox.forward(self.allow(session, Action::Forward { port })?, port).await;
         }
         if open.resolver {

@@ -9,6 +9,7 @@
 //! `dispatch` is the only way in. What needs the kernel is behind [`Machine`].
 
 mod bind;
+mod channels;
 mod configure;
 mod container;
 mod containers;
@@ -30,7 +31,7 @@ use tcx_guest::{Guest, pid1::or_stop, renewal_pause, vsock};
 use tcx_proto::{agent::agent_server::AgentServer, exit::Stop, ports};
 use tcx_transport::{Io, Session, serve};
 
-pub use machine::{Image, Machine, Pipes, Process};
+pub use machine::{Diverted, Image, Machine, Pipes, Process};
 pub use tools::run_tool;
 
 /// A manifest, a request, and several ConfigMaps of 1 MiB each.
@@ -55,7 +56,7 @@ pub async fn main(guest: Guest) -> Stop {
 pub struct Agent(Arc<Inner>);
 
 struct Inner {
-    guest: Guest,
+    guest: Arc<Guest>,
     bind: bind::Once,
     sandbox: sandbox::Sandbox,
     refused_creates: AtomicU32,
@@ -64,7 +65,7 @@ struct Inner {
 impl Agent {
     pub fn new(guest: Guest, machine: Box<dyn Machine>) -> Self {
         Self(Arc::new(Inner {
-            guest,
+            guest: Arc::new(guest),
             bind: bind::Once::default(),
             sandbox: sandbox::Sandbox::new(machine),
             refused_creates: AtomicU32::new(0),

@@ -7,22 +7,25 @@ mod disks;
 mod dm;
 mod filter;
 mod layers;
+mod lookup;
 mod network;
 mod pod;
 mod process;
 mod reaper;
 mod resolver;
 mod rootfs;
+mod routing;
 mod scratch;
 mod share;
+mod sockets;
 mod stdio;
 mod writable;
 
 use std::{
     fmt::Display,
-    fs,
-    net::{IpAddr, Ipv4Addr, Ipv6Addr},
-    os::unix::fs::FileExt,
+    fs, io,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
+    os::{fd::OwnedFd, unix::fs::FileExt},
     sync::{
         Arc, OnceLock,
         atomic::{AtomicU64, Ordering},
@@ -36,12 +39,19 @@ use rustix::{
     time::{ClockId, Timespec, clock_settime},
 };
 use tcx_pki::{Digest, Result, Secret, refusal};
-use tcx_policy::{Plan, SANDBOX_FILES};
+use tcx_policy::{
+    Plan, SANDBOX_FILES, SANDBOX_SOCKETS,
+    network::{AGENT_PORTS, Network, SOCKET_NAME},
+};
 use tcx_proto::{agent::Configure, required};
 use tcx_transport::{CALL_TIMEOUT, Io, deadline};
-use tokio::{io::DuplexStream, net::TcpStream, sync::Mutex};
+use tokio::{
+    io::DuplexStream,
+    net::{TcpListener, TcpStream, UnixListener},
+    sync::Mutex,
+};
 
-use crate::{Image, Machine, Pipes, Process};
+use crate::{Diverted, Image, Machine, Pipes, Process};
 
 const SANDBOX_DIR: &str = "/run/sandbox";
 
@@ -54,6 +64,8 @@ pub(crate) struct Linux {
     layers: Mutex<layers::Layers>,
     writable: OnceLock<Arc<writable::Writable>>,
     network: Mutex<Option<network::Network>>,
+    /// Keeps the program that diverts connections attached.
+    diversion: OnceLock<OwnedFd>,
     pod: pod::Pod,
     /// What the host last gave for each of the sandbox's files.
     files: Mutex<[Vec<u8>; 3]>,
@@ -67,7 +79,8 @@ impl Linux {
         let inert = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
         mount("cgroup2", "/sys/fs/cgroup", "cgroup2", inert, c"nsdelegate").doing("mount cgroup2")?;
         mount("tmpfs", "/tmp", "tmpfs", inert, None).doing("mount /tmp")?;
-        fs::create_dir(SANDBOX_DIR).doing("make the sandbox's directory")?;
+        fs::create_dir_all(format!("{SANDBOX_DIR}/{SANDBOX_SOCKETS}"))
+            .doing("make the sandbox's directory")?;
         for name in SANDBOX_FILES {
             fs::write(format!("{SANDBOX_DIR}/{name}"), "").doing("make the sandbox's files")?;
         }
@@ -79,6 +92,7 @@ impl Linux {
             layers: Default::default(),
             writable: OnceLock::new(),
             network: Mutex::default(),
+            diversion: OnceLock::new(),
             pod: pod::Pod::default(),
             files: Mutex::default(),
             created: AtomicU64::new(0),
@@ -136,6 +150,9 @@ impl Machine for Linux {
                 last.clone_from(contents);
             }
         }
+        if let Some(IpAddr::V4(address)) = crate::configure::ip(&configure.host_address) {
+            network.expose(address).await?;
+        }
         network.apply(&configure.interfaces).await
     }
 
@@ -146,6 +163,38 @@ impl Machine for Linux {
     async fn frames(&self) -> Result<DuplexStream> {
         let tap = self.network.lock().await.as_mut().and_then(|network| network.tap.take());
         tcx_tap::carry(required(tap, "tap")?).doing("carry its frames")
+    }
+
+    async fn divert(&self, rules: &Network) -> Result<Diverted> {
+        let [inbound, outbound] =
+            AGENT_PORTS.map(|port| sockets::listen_for_others(port).doing("listen for wrapped connections"));
+        let diverted = Diverted { inbound: inbound?, outbound: outbound? };
+        let ports = [rules.inbound.keys().copied().collect(), rules.outbound.keys().copied().collect()];
+        let link = lookup::attach([&diverted.inbound, &diverted.outbound], ports).doing("wrap its ports")?;
+        self.diversion.get_or_init(|| link);
+        if !rules.outbound.is_empty() {
+            required(self.network.lock().await.as_mut(), "network")?
+                .divert(rules.outbound.keys().copied())
+                .await?;
+        }
+        Ok(diverted)
+    }
+
+    fn channel_socket(&self) -> Result<UnixListener> {
+        sockets::listen_at(&format!("{SANDBOX_DIR}/{SANDBOX_SOCKETS}/{SOCKET_NAME}"))
+            .doing("make the socket for channels")
+    }
+
+    fn listen(&self, at: SocketAddr) -> Result<TcpListener> {
+        sockets::listen(at).doing(&format!("listen on port {}", at.port()))
+    }
+
+    async fn dial(&self, to: SocketAddr) -> io::Result<TcpStream> {
+        sockets::dial(to).await
+    }
+
+    async fn deliver(&self, to: SocketAddr) -> io::Result<TcpStream> {
+        sockets::deliver(to).await
     }
 
     async fn connect(&self, port: u16) -> Result<Box<dyn Io>> {
@@ -185,7 +234,7 @@ impl Machine for Linux {
 }
 
 /// A reader never finds the file empty, and so never asks the host's DNS server for `localhost`.
-fn overwrite(path: &str, contents: &[u8]) -> std::io::Result<()> {
+fn overwrite(path: &str, contents: &[u8]) -> io::Result<()> {
     let file = fs::File::options().write(true).open(path)?;
     file.write_all_at(contents, 0)?;
     file.set_len(contents.len() as u64)

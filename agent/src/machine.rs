@@ -1,14 +1,17 @@
 //! The agent's privileged effects. Nothing behind this seam decides what is allowed.
 
-use std::{os::fd::OwnedFd, time::Duration};
+use std::{io, net::SocketAddr, os::fd::OwnedFd, time::Duration};
 
 use async_trait::async_trait;
 use tcx_layer::Layer;
-use tcx_pki::{Digest, Result, Secret};
-use tcx_policy::Plan;
+use tcx_pki::{Digest, Refusal, Result, Secret, refusal};
+use tcx_policy::{Plan, network::Network};
 use tcx_proto::agent::{Configure, Fill, Limits, Usage};
 use tcx_transport::Io;
-use tokio::io::{AsyncRead, AsyncWrite, DuplexStream};
+use tokio::{
+    io::{AsyncRead, AsyncWrite, DuplexStream},
+    net::{TcpListener, TcpStream, UnixListener},
+};
 
 /// The sandbox makes one call to its machine or to a process's `start`, `exec` or `delete` at a time.
 #[async_trait]
@@ -31,15 +34,52 @@ pub trait Machine: Send + Sync {
     /// Starts taking DNS queries, which come out of the stream that it gives.
     async fn resolver(&self) -> Result<DuplexStream>;
 
-    /// The frames of a tunnelled sandbox, once it is configured.
-    async fn frames(&self) -> Result<DuplexStream>;
-
     /// A connection to this port of the sandbox's loopback.
     async fn connect(&self, port: u16) -> Result<Box<dyn Io>>;
 
     /// Makes a container that is ready to start. Unless `confide`, an error does not quote the plan.
     async fn create(&self, image: Image<'_>, plan: &Plan, confide: bool)
     -> Result<(Box<dyn Process>, Pipes)>;
+
+    /// The frames of a tunnelled sandbox. This and the rest are for a sandbox that is configured, and
+    /// a machine may lack them.
+    async fn frames(&self) -> Result<DuplexStream> {
+        Err(lacking())
+    }
+
+    /// From now on, the connections of the wrapped ports come to these listeners and to nobody else.
+    async fn divert(&self, _: &Network) -> Result<Diverted> {
+        Err(lacking())
+    }
+
+    /// The socket for channels, whose connections keep the bounds of their messages.
+    fn channel_socket(&self) -> Result<UnixListener> {
+        Err(lacking())
+    }
+
+    fn listen(&self, _: SocketAddr) -> Result<TcpListener> {
+        Err(lacking())
+    }
+
+    /// A connection of the agent's own, which is not diverted.
+    async fn dial(&self, _: SocketAddr) -> io::Result<TcpStream> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+
+    /// One to the listener that a diverted connection to this address would have reached.
+    async fn deliver(&self, _: SocketAddr) -> io::Result<TcpStream> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+}
+
+fn lacking() -> Refusal {
+    refusal!(Unsupported, "this machine has no such network")
+}
+
+/// Each connection's local address is the one that it was meant for.
+pub struct Diverted {
+    pub inbound: TcpListener,
+    pub outbound: TcpListener,
 }
 
 /// An image's layers, lowest first, with their keys and the LUNs where the host says they are.

@@ -15,6 +15,7 @@ use tcx_transport::stream::Endpoint;
 use crate::{
     Image, Machine,
     bind::Binding,
+    channels::Channels,
     configure,
     container::Container,
     containers::Containers,
@@ -25,10 +26,11 @@ use crate::{
 };
 
 pub(crate) struct Sandbox {
-    pub machine: Box<dyn Machine>,
+    pub machine: Arc<dyn Machine>,
     pub shares: Shares,
     resolver: OnceLock<Endpoint>,
     frames: OnceLock<Endpoint>,
+    channels: tokio::sync::OnceCell<Result<Arc<Channels>>>,
     containers: Mutex<Containers>,
     /// Held by every call that changes mounts.
     setup: tokio::sync::Mutex<Setup>,
@@ -46,10 +48,11 @@ struct Setup {
 impl Sandbox {
     pub fn new(machine: Box<dyn Machine>) -> Self {
         Self {
-            machine,
+            machine: machine.into(),
             shares: Shares::default(),
             resolver: OnceLock::new(),
             frames: OnceLock::new(),
+            channels: tokio::sync::OnceCell::new(),
             containers: Mutex::default(),
             setup: tokio::sync::Mutex::default(),
         }
@@ -93,7 +96,13 @@ impl Sandbox {
         setup.closed.insert(answer).clone()
     }
 
-    pub async fn configure(&self, _: Allowed, binding: &Binding, configure: Configure) -> Result<()> {
+    pub async fn configure(
+        &self,
+        _: Allowed,
+        guest: &Arc<Guest>,
+        binding: &Binding,
+        configure: Configure,
+    ) -> Result<()> {
         let mut configure = configure::checked(configure, binding.bound.mode)?;
         let step = &mut self.setup.lock().await.configured;
         if let Some((last, answer)) = step {
@@ -103,7 +112,7 @@ impl Sandbox {
                 "the sandbox is configured already, with another host name"
             );
             require!(
-                last.tunnelled == configure.tunnelled,
+                (last.tunnelled, &last.host_address) == (configure.tunnelled, &configure.host_address),
                 OutOfOrder,
                 "the sandbox is configured already, with another card"
             );
@@ -117,6 +126,9 @@ impl Sandbox {
         }
         let apply = async {
             self.machine.configure(&configure).await?;
+            let channels =
+                self.channels.get_or_init(|| Channels::start(guest.clone(), self.machine.clone(), binding));
+            channels.await.clone()?.set_addresses(configure::addresses(&configure));
             if configure.resolver && self.resolver.get().is_none() {
                 let (queries, answers) = tokio::io::split(self.machine.resolver().await?);
                 self.resolver.get_or_init(|| Endpoint::new(queries, answers));
@@ -139,10 +151,16 @@ impl Sandbox {
         self.frames.get().cloned().ok_or_else(|| refusal!(OutOfOrder, "the sandbox is not tunnelled"))
     }
 
+    pub fn channels(&self) -> Result<Arc<Channels>> {
+        self.channels
+            .get()
+            .ok_or_else(|| refusal!(OutOfOrder, "the sandbox does not have its network yet"))?
+            .clone()
+    }
+
     /// One connection, which the caller must keep in being.
     pub async fn forward(&self, _: Allowed, port: u16) -> Result<Endpoint> {
-        let (reader, writer) = tokio::io::split(self.machine.connect(port).await?);
-        Ok(Endpoint::new(reader, writer))
+        self.machine.connect(port).await.map(Endpoint::socket)
     }
 
     pub async fn create(
@@ -183,6 +201,7 @@ impl Sandbox {
         );
 
         let plan = Plan::new(&contents.config, granted, request)?;
+        let plan = if policy.terms().network.channels { plan.with_socket()? } else { plan };
         let sealing = match &policy.terms().logs {
             Logs::Owner(key) if plan.is_in_pod() => {
                 Some(Writer::for_container(&guest.certified()?.0, &binding.receipt, key, &granted.name)?)

@@ -4,6 +4,7 @@ mod common;
 mod expiry;
 mod images;
 mod list;
+mod network;
 mod pods;
 mod show;
 mod terms;
@@ -28,6 +29,8 @@ pub struct Command {
     action: Option<Action>,
     #[command(flatten)]
     request: Request,
+    #[command(flatten)]
+    network: network::Options,
     #[command(flatten)]
     common: Common,
     #[command(flatten)]
@@ -55,6 +58,8 @@ enum Action {
         #[command(flatten)]
         request: Box<Request>,
         #[command(flatten)]
+        network: Box<network::Options>,
+        #[command(flatten)]
         common: Common,
     },
     /// Stop new starts under grants; running containers go on
@@ -70,9 +75,11 @@ pub async fn run(command: Command, identity: &Identity) -> Result<()> {
     let print = |id: Digest| Ok(writeln!(io::stdout(), "{id}")?);
     match command.action {
         None if command.pods.is_given() => pods::run(&command.pods, &command.common, identity, &deploy).await,
-        None => print(make(&command.request, &command.common, None, identity, &deploy).await?),
-        Some(Action::Replace { id, request, common }) => {
-            print(make(&request, &common, Some(&id), identity, &deploy).await?)
+        None => {
+            print(make(&command.request, &command.network, &command.common, None, identity, &deploy).await?)
+        }
+        Some(Action::Replace { id, request, network, common }) => {
+            print(make(&request, &network, &common, Some(&id), identity, &deploy).await?)
         }
         Some(Action::Show { id }) => show::run(&id, &deploy).await,
         Some(Action::Ls(command)) => list::run(&command, &deploy).await,
@@ -90,17 +97,22 @@ pub async fn run(command: Command, identity: &Identity) -> Result<()> {
 
 async fn make(
     request: &Request,
+    network: &network::Options,
     common: &Common,
     replaces: Option<&str>,
     identity: &Identity,
     deploy: &Deploy,
 ) -> Result<Digest> {
-    let location = request.location()?;
+    let (location, network) = (request.location()?, network.terms()?);
     let image = identity.own_image(tcx_image::read_manifest(location).await?, location.to_string())?;
-    let terms = Terms { containers: vec![request.container(image.id)?], ..common.terms(identity) };
+    let terms = Terms { containers: vec![request.container(image.id)?], network, ..common.terms(identity) };
     for container in &terms.containers {
         let shares = container.shares.keys().map(|path| (path.clone(), false)).collect();
-        Plan::new(&image.config, container, &ContainerRequest { shares, ..ContainerRequest::default() })?;
+        let plan =
+            Plan::new(&image.config, container, &ContainerRequest { shares, ..ContainerRequest::default() })?;
+        if terms.network.channels {
+            plan.with_socket()?;
+        }
         let escaping = capabilities::escaping(&container.capabilities);
         if !escaping.is_empty() {
             eprintln!(

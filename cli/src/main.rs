@@ -2,6 +2,7 @@
 #![forbid(unsafe_code)]
 
 mod attest;
+mod channels;
 mod checklist;
 mod collateral;
 mod console;
@@ -72,6 +73,10 @@ enum Command {
     Top(top::Command),
     /// Read a container's output from its VM, or open its sealed log: docker logs CONTAINER | tcx logs -
     Logs(logs::Command),
+    /// List a container's channels and wrapped connections, and why the latest failed
+    Channels(channels::Channels),
+    /// List the names under which your containers take channels
+    Names(channels::Names),
     /// Check a saved SEV-SNP report or TDX quote, offline
     Verify(verify::Command),
     /// Compute a firmware's measurement, or a release's reference values
@@ -116,6 +121,8 @@ async fn run(Arguments { home, command }: Arguments) -> Result<ExitCode> {
         Command::Cp(command) => cp::run(command, identity()).await?,
         Command::Top(command) => top::run(command, identity()).await?,
         Command::Logs(command) => return logs::run(&command, identity()).await,
+        Command::Channels(command) => channels::list(command, identity()).await?,
+        Command::Names(command) => channels::names(command, &identity()?).await?,
         Command::Verify(command) => return verify::run(&command),
         Command::Measure(command) => measure::run(&command)?,
         Command::Collateral(command) => collateral::run(command).await?,

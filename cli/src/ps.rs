@@ -55,6 +55,7 @@ pub async fn run(command: Command, identity: tcx_pki::Result<Identity>) -> Resul
                 "STARTED",
                 "PLATFORM",
                 if has_pods { "POD" } else { "" },
+                if vms.iter().any(|found| !found.vm.address.is_empty()) { "ADDRESS" } else { "" },
             ],
             vms.iter().map(as_row),
         )?;
@@ -63,7 +64,7 @@ pub async fn run(command: Command, identity: tcx_pki::Result<Identity>) -> Resul
     Ok(if failures.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
-fn as_row(Found { host_name, vm, .. }: &Found) -> [String; 9] {
+fn as_row(Found { host_name, vm, .. }: &Found) -> [String; 10] {
     let labels = vm.labels.clone().unwrap_or_default();
     let platform =
         serde_json::from_value::<Platform>(vm.platform.as_str().into()).map_or("unknown", Platform::describe);
@@ -77,6 +78,7 @@ fn as_row(Found { host_name, vm, .. }: &Found) -> [String; 9] {
         Time(vm.created).to_string(),
         platform.into(),
         labels.pod,
+        vm.address.clone(),
     ]
 }
 
@@ -85,6 +87,6 @@ fn as_json(Found { host_name, vm, .. }: &Found) -> serde_json::Value {
     json!({
         "id": vm.id, "host": host_name, "owner": labels.owner, "mode": labels.mode, "image": labels.image, "grant": labels.grant,
         "started": Time(vm.created).to_string(), "platform": vm.platform, "memory_mib": vm.memory_mib, "vcpus": vm.vcpus,
-        "pod": labels.pod,
+        "pod": labels.pod, "address": vm.address,
     })
 }

@@ -7,19 +7,21 @@ use tcx_proto::{
     Reply,
     common::{BindRequest, Binding, Chain, Empty, Nonce, Signed, Version},
     deploy::{
-        Announcement, EnrolRequest, Enrolment, GrantId, GrantList, HostList, ListGrantsRequest,
-        PutGrantRequest, RootVmRequest,
+        Announcement, EnrolRequest, Enrolment, GrantId, GrantList, Holders, HostList, ListGrantsRequest,
+        NameQuery, PutGrantRequest, RootVmRequest,
         deploy_server::{Deploy, DeployServer},
+        directory_server::{Directory, DirectoryServer},
     },
     reply,
 };
-use tcx_transport::{Session, serve, serve_narrowly, tls};
+use tcx_transport::{Server, Session, either, serve, serve_narrowly, tls};
 use tokio::{net::TcpListener, sync::Semaphore};
 use tonic::Request;
 
 use crate::Service;
 
 const MAX_REQUEST: usize = 8 << 20;
+const MAX_REGISTRATION: usize = 6 << 10;
 /// Evidence with its certificates, or less.
 const MAX_STRANGERS_REQUEST: usize = 512 << 10;
 
@@ -68,8 +70,11 @@ impl Service {
         peer.valid_at(self.now()).map(|()| peer)
     }
 
-    fn server(self, max_request: usize) -> DeployServer<Api> {
-        DeployServer::new(Api(self)).max_decoding_message_size(max_request)
+    fn server(self, max_request: usize) -> impl Server {
+        either(
+            DirectoryServer::new(Api(self.clone())).max_decoding_message_size(MAX_REGISTRATION),
+            DeployServer::new(Api(self)).max_decoding_message_size(max_request),
+        )
     }
 }
 
@@ -156,5 +161,23 @@ impl Deploy for Api {
 
     async fn list_hosts(&self, request: Request<Empty>) -> Reply<HostList> {
         self.run(request, |service, session, _| service.reachable_hosts(session)).await
+    }
+}
+
+#[tonic::async_trait]
+impl Directory for Api {
+    async fn root_vms(&self, request: Request<Empty>) -> Reply<Signed> {
+        Deploy::root_vms(self, request).await
+    }
+
+    async fn register(&self, request: Request<Signed>) -> Reply<Empty> {
+        self.run(request, |service, session, signed| {
+            service.register(session, signed.envelope).map(|()| Empty {})
+        })
+        .await
+    }
+
+    async fn look_up(&self, request: Request<NameQuery>) -> Reply<Holders> {
+        self.run(request, Service::look_up).await
     }
 }

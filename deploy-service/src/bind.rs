@@ -131,6 +131,7 @@ impl Service {
             host,
             time: self.now(),
             keys: Digest::of(&keys),
+            names: policy.terms().network.names.iter().cloned().collect(),
         };
         let receipt = self.authority.service.sign(&receipt)?;
         tables.put_bind(&BindRow { key, launch: vm.launch, nonce, grant, mode, receipt: receipt.clone() })?;

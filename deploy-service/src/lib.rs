@@ -11,6 +11,7 @@ mod enrol;
 mod grants;
 mod kept_disks;
 mod master;
+mod names;
 mod operator;
 mod root_vms;
 pub mod store;

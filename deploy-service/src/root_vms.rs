@@ -4,7 +4,7 @@ use std::time::SystemTime;
 
 use tcx_evidence::{Attestation, Attested, Chip, Expected, GuestRole, Purpose, References};
 use tcx_pki::{
-    Chain, Document, Name, Result, Role, Subject,
+    Chain, Document, Name, Result, Role, Subject, Time,
     encoding::fixed,
     refusal, require,
     statements::{RootVmList, SignedTime, Voucher},
@@ -104,14 +104,16 @@ impl Service {
     }
 
     pub(crate) fn signed_root_vms(&self) -> Result<Signed> {
-        let now = self.now();
-        // Whatever adds a Root VM or revokes one is an event.
-        let (number, keys) = self.transact(|tables| Ok((tables.last_event()?, tables.root_vms(now)?)))?;
-        self.sign(&RootVmList {
+        self.sign(&self.transact(|tables| self.root_vm_list(tables, self.now()))?)
+    }
+
+    pub(crate) fn root_vm_list(&self, tables: &dyn Tables, now: Time) -> Result<RootVmList> {
+        Ok(RootVmList {
             version: RootVmList::VERSION,
-            number,
+            // Whatever adds a Root VM or revokes one is an event.
+            number: tables.last_event()?,
             expires: now.plus(self.lifetimes.list),
-            keys,
+            keys: tables.root_vms(now)?,
         })
     }
 

@@ -67,6 +67,17 @@ pub trait Tables {
     /// Records that `later` has the disk of `earlier`. False if another VM has had it.
     fn resume_disk(&self, earlier: Digest, later: Digest) -> Result<bool>;
 
+    /// Unless the VM has a later one of that name. Also forgets those from before `oldest`.
+    fn put_name(&self, row: &NameRow, oldest: Time) -> Result<()>;
+    /// At most `limit` registrations that have not expired, the latest first, each with its VM's receipt.
+    fn names(
+        &self,
+        owner: &Name,
+        name: Option<&Name>,
+        now: Time,
+        limit: u32,
+    ) -> Result<Vec<(Vec<u8>, Vec<u8>)>>;
+
     fn append(&self, event: &Event) -> Result<()>;
     /// At most `limit` events after the one numbered `after`, with their numbers.
     fn events(&self, after: u64, limit: u32) -> Result<Vec<(u64, Event)>>;
@@ -151,6 +162,15 @@ pub struct BindRow {
     pub grant: Digest,
     pub mode: Mode,
     pub receipt: Vec<u8>,
+}
+
+pub struct NameRow {
+    pub vm: Digest,
+    pub name: Name,
+    pub owner: Name,
+    pub unix_millis: u64,
+    pub expires: Time,
+    pub registration: Vec<u8>,
 }
 
 /// What a bind has in common with an earlier one: the first of these that holds.

@@ -5,6 +5,7 @@ use std::time::{Duration, SystemTime};
 use tcx_client::Deploy;
 use tcx_pki::{Code, Credential, Result, Time, refusal};
 use tcx_proto::{
+    Reply,
     common::{Nonce, Signed},
     deploy::Announcement,
 };
@@ -34,14 +35,23 @@ impl DeployLink {
 
     /// Signed time for a guest.
     pub async fn time(&self, nonce: Nonce) -> Result<Signed> {
+        self.relay(nonce, |mut deploy, nonce| async move { deploy.rpc.time(nonce).await }).await
+    }
+
+    /// Makes a guest's call, on a new connection if the last has broken.
+    pub async fn relay<Q: Clone, A, F: Future<Output = Reply<A>>>(
+        &self,
+        question: Q,
+        call: impl Fn(Deploy, Q) -> F,
+    ) -> Result<A> {
         let latest = self.latest.borrow().clone();
-        if let Some(mut deploy) = latest {
-            match deadline(CONNECT_TIMEOUT, WHO, ask(WHO, deploy.rpc.time(nonce.clone()))).await {
+        if let Some(deploy) = latest {
+            match deadline(CONNECT_TIMEOUT, WHO, ask(WHO, call(deploy, question.clone()))).await {
                 Err(refusal) if refusal.code == Code::Unavailable => {}
                 answer => return answer,
             }
         }
-        ask(WHO, self.connect().await?.rpc.time(nonce)).await
+        ask(WHO, call(self.connect().await?, question)).await
     }
 
     /// Tells the domain where owners reach this host, trying until it has been heard.

@@ -1,15 +1,20 @@
-//! What a guest can ask of its host: the `GuestHost` service, and the relay upstream.
+//! What a guest can ask of its host: the `GuestHost` and `Directory` services, and the relay upstream.
 //!
 //! A guest may be hostile. Its connections and calls are counted, its messages are small, and its calls and
 //! connections are paced, so that it can keep only itself waiting.
 
 use std::{sync::Arc, time::Duration};
 
+use tcx_client::Deploy;
 use tcx_evidence::Platform;
 use tcx_pki::{Digest, Document, Result, refusal, require, statements::Voucher};
 use tcx_proto::{
     Reply,
     common::{Empty, Evidence, Nonce, Signed, Version},
+    deploy::{
+        Holders, NameQuery,
+        directory_server::{Directory, DirectoryServer},
+    },
     guest_host::{
         KeyId, LaunchData, Progress,
         guest_host_server::{GuestHost, GuestHostServer},
@@ -18,7 +23,7 @@ use tcx_proto::{
     ports::{self, HostPort},
     reply,
 };
-use tcx_transport::{deadline, serve_narrowly};
+use tcx_transport::{deadline, either, serve_narrowly};
 use tokio::{
     io::{copy, split},
     sync::Mutex,
@@ -55,8 +60,11 @@ pub fn serve(host: &Arc<Host>, vm: &Arc<Vm>, tasks: &mut JoinSet<()>) -> Result<
         if guest == Guest::RootVm { (ROOT_VM, ROOT_VM) } else { (CONTAINER_VM, CONTAINER_VM_UPSTREAM) };
     let listen = |port| Listener::new(vsock.bind(port)?, vsock.kernel_cid());
 
-    let service = Service { host: host.clone(), vm: vm.clone(), pace: Pace::new(limits.interval) };
-    let server = GuestHostServer::new(service).max_decoding_message_size(MAX_MESSAGE);
+    let service = Arc::new(Service { host: host.clone(), vm: vm.clone(), pace: Pace::new(limits.interval) });
+    let server = either(
+        DirectoryServer::from_arc(service.clone()).max_decoding_message_size(MAX_MESSAGE),
+        GuestHostServer::from_arc(service).max_decoding_message_size(MAX_MESSAGE),
+    );
     tasks.spawn(accept(listen(HostPort::Service)?, limits, move |io| {
         serve_narrowly(io, server.clone(), None)
     }));
@@ -69,7 +77,7 @@ pub fn serve(host: &Arc<Host>, vm: &Arc<Vm>, tasks: &mut JoinSet<()>) -> Result<
 async fn accept<F: Future<Output = ()> + Send + 'static>(
     listener: Listener,
     limits: Limits,
-    handle: impl Fn(Connection) -> F,
+    mut handle: impl FnMut(Connection) -> F,
 ) {
     let (mut connections, pace) = (JoinSet::new(), Pace::new(limits.interval));
     loop {
@@ -159,6 +167,32 @@ impl GuestHost for Service {
             None => Err(refusal!(Malformed, "the report has no state")),
         };
         reply(recorded.map(|()| Empty {}))
+    }
+}
+
+#[tonic::async_trait]
+impl Directory for Service {
+    async fn root_vms(&self, request: Request<Empty>) -> Reply<Signed> {
+        self.relay(request, |mut deploy, empty| async move { deploy.directory.root_vms(empty).await }).await
+    }
+
+    async fn register(&self, request: Request<Signed>) -> Reply<Empty> {
+        self.relay(request, |mut deploy, signed| async move { deploy.directory.register(signed).await }).await
+    }
+
+    async fn look_up(&self, request: Request<NameQuery>) -> Reply<Holders> {
+        self.relay(request, |mut deploy, query| async move { deploy.directory.look_up(query).await }).await
+    }
+}
+
+impl Service {
+    async fn relay<Q: Clone, A, F: Future<Output = Reply<A>>>(
+        &self,
+        request: Request<Q>,
+        call: impl Fn(Deploy, Q) -> F,
+    ) -> Reply<A> {
+        self.pace.wait().await;
+        reply(self.host.deploy.relay(request.into_inner(), call).await)
     }
 }
 

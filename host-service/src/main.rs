@@ -11,6 +11,7 @@ mod guest_api;
 mod host;
 mod platform;
 mod process;
+mod proxy;
 mod qemu;
 mod root_vm;
 mod serve;
@@ -47,6 +48,8 @@ enum Command {
     Enrol { token: String },
     /// Keep a Root VM alive, and start VMs for the shim.
     Serve,
+    /// Forward TCP to and from a VM that has no network, without ending TLS.
+    Proxy(proxy::Arguments),
     #[command(name = sim::SUBCOMMAND, hide = true)]
     SecurityProcessor(sim::Arguments),
 }
@@ -65,14 +68,20 @@ fn run(arguments: Arguments) -> Result<()> {
     let runtime =
         |mut builder: tokio::runtime::Builder| builder.enable_all().build().during("start the runtime");
     let single = || runtime(tokio::runtime::Builder::new_current_thread());
+    let log = || tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).init();
     match arguments.command {
         Command::Enrol { token } => {
             single()?.block_on(host::enrol(&Config::load(&arguments.config)?, &token.parse()?))
         }
         Command::Serve => {
-            tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).init();
+            log();
             runtime(tokio::runtime::Builder::new_multi_thread())?
                 .block_on(serve::serve(Config::load(&arguments.config)?))
+        }
+        Command::Proxy(proxy) => {
+            log();
+            serve::allow_many_files()?;
+            single()?.block_on(proxy::run(&Config::load(&arguments.config)?, proxy))
         }
         Command::SecurityProcessor(arguments) => single()?.block_on(sim::run(arguments)),
     }

@@ -41,9 +41,7 @@ pub async fn serve(config: Config) -> Result<()> {
     let host = Arc::new(Host::load(config)?);
     let config = &host.config;
     let _lock = lock_state(config)?;
-    let files = getrlimit(Resource::Nofile);
-    setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files })
-        .during("raise its limit on open files")?;
+    allow_many_files()?;
     let mut terminate = signal(SignalKind::terminate()).during("handle signals")?;
     let mut interrupt = signal(SignalKind::interrupt()).during("handle signals")?;
 
@@ -69,6 +67,12 @@ pub async fn serve(config: Config) -> Result<()> {
     })
     .await;
     fs::remove_file(config.socket()).during("remove its socket")
+}
+
+pub fn allow_many_files() -> Result<()> {
+    let files = getrlimit(Resource::Nofile);
+    setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files })
+        .during("raise its limit on open files")
 }
 
 /// After a failed `accept`, which means that descriptors or memory have run out.

@@ -2,14 +2,14 @@
 
 use std::{path::Path, time::Duration};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use tcx_client::{Agent, Identity, Route, host::Host};
 use tcx_pki::{Code, Digest, Refusal, random};
 use tcx_proto::{
     agent::{Exit, Open, ProcessId, Stdio, request::Call, response::Answer},
     host::{
         AcquireRequest, AttachDisksRequest, AttachNetworkRequest, Disks, LabelRequest, Labels, VmId,
-        attach_disks_request::Layer, host_client::HostClient,
+        attach_disks_request::Layer, host_client::HostClient, tenancy_client::TenancyClient,
     },
     refusal_of,
 };
@@ -160,6 +160,15 @@ impl Vm {
         Ok(self.ask_host(request, attach).await?.name)
     }
 
+    /// Gives its address on a remote host's own network.
+    pub async fn expose(&self) -> Result<Vec<u8>> {
+        let expose =
+            |channel| async { TenancyClient::new(channel).expose(VmId { id: self.id.clone() }).await };
+        let address = self.unless_ended(remote::call(&self.host, expose)).await?.address;
+        ensure!(address.len() == 4, "the host gave no address");
+        Ok(address)
+    }
+
     pub async fn label(&self, labels: Labels) -> Result<()> {
         let request = LabelRequest { id: self.id.clone(), labels: Some(labels) };
         self.ask_host(request, |mut client, request| async move { client.label(request).await })
@@ -250,10 +259,20 @@ impl Vm {
 }
 
 async fn keep_leased(host: Host, id: String) {
+    let on_one_connection = async || {
+        let (channel, id) = (host.channel().await.ok()?, || VmId { id: id.clone() });
+        loop {
+            let lease = ask(HOST, TenancyClient::new(channel.clone()).renew(id())).await.ok()?;
+            let pause = (Duration::from_secs(lease.seconds) / 4).clamp(RETRY_PAUSE, LONGEST_RENEWAL);
+            // This ends with the connection. The next Host Service's lease may be shorter.
+            if tokio::time::timeout(pause, HostClient::new(channel.clone()).wait(id())).await.is_ok() {
+                return Some(());
+            }
+        }
+    };
     loop {
-        let renew = async { ask(HOST, host.tenancy().await?.renew(VmId { id: id.clone() })).await };
-        let pause = renew.await.map_or(RETRY_PAUSE, |lease| Duration::from_secs(lease.seconds) / 4);
-        tokio::time::sleep(pause.clamp(RETRY_PAUSE, LONGEST_RENEWAL)).await;
+        on_one_connection().await;
+        tokio::time::sleep(RETRY_PAUSE).await;
     }
 }
 

@@ -2,7 +2,8 @@
 //!
 //! The VM's one card is kept in a namespace apart. Each of the sandbox's interfaces is a macvlan on
 //! it, so they come and go with no hot-plug, and the host tells them apart by their MAC addresses.
-//! In a tunnelled sandbox they are on a tap beside the card, which stays down.
+//! In a tunnelled sandbox they are on a tap beside the card, which stays down unless the sandbox is to
+//! have an address on the host's own network.
 
 use std::{
     collections::BTreeMap,
@@ -26,10 +27,12 @@ use tcx_proto::{
     required,
 };
 
-use super::Doing;
+use super::{Doing, routing::Routing};
 
 const CARD: &str = "eth0";
 const TAP: &str = "tap0";
+/// On the host's own network.
+const EXPOSED: &str = "host0";
 
 pub struct Network {
     sandbox: Handle,
@@ -37,6 +40,10 @@ pub struct Network {
     hidden: Handle,
     card: u32,
     card_mtu: u32,
+    routing: Routing,
+    is_diverting: bool,
+    /// The index of [`EXPOSED`].
+    exposed: Option<u32>,
     /// Until somebody carries its frames.
     pub tap: Option<OwnedFd>,
     /// By name, with their indices, as far as they have been applied.
@@ -61,7 +68,55 @@ impl Network {
             sandbox.link().set(moved).execute().await.doing("hide its network card")?;
         }
         let card = index(&hidden, if is_tunnelled { TAP } else { CARD }).await?;
-        Ok(Self { card, card_mtu: 0, tap, sandbox, hidden, present: BTreeMap::new() })
+        Ok(Self {
+            routing: Routing::new(sandbox.clone()),
+            is_diverting: false,
+            exposed: None,
+            card,
+            card_mtu: 0,
+            tap,
+            sandbox,
+            hidden,
+            present: BTreeMap::new(),
+        })
+    }
+
+    /// Brings the containers' connections to these ports back in at the loopback.
+    pub async fn divert(&mut self, ports: impl Iterator<Item = u16>) -> Result<()> {
+        // The kernel checks a packet's source by routing an answer to it, which these rules would make local.
+        set("ipv4/conf/all/accept_local", true)?;
+        self.routing.divert(ports).await.doing("route its wrapped ports")?;
+        self.is_diverting = true;
+        self.hold_back().await
+    }
+
+    /// Puts the card to use, for this address alone.
+    pub async fn expose(&mut self, address: Ipv4Addr) -> Result<()> {
+        if self.exposed.is_some() {
+            return Ok(());
+        }
+        let card = index(&self.hidden, CARD).await?;
+        let raised = LinkUnspec::new_with_index(card).up().build();
+        self.hidden.link().set(raised).execute().await.doing("raise its network card")?;
+        let mac = [&[0x02, 0x74][..], &address.octets()].concat();
+        let link = LinkMacVlan::new(EXPOSED, card, MacVlanMode::Private).address(mac).setns_by_pid(1);
+        self.hidden.link().add(link.build()).execute().await.doing(&format!("add {EXPOSED}"))?;
+        let addresses = vec![Prefix { address: address.octets().into(), length: 32 }];
+        let interface =
+            Interface { name: EXPOSED.into(), addresses, without_ipv6: true, ..Interface::default() };
+        let index = index(&self.sandbox, EXPOSED).await?;
+        self.fill(index, &interface).await?;
+        self.routing.expose((EXPOSED, index), address).await.doing("route its host's network")?;
+        self.exposed = Some(index);
+        Ok(())
+    }
+
+    async fn hold_back(&self) -> Result<()> {
+        let interfaces = self.present.values().map(|(index, _)| *index).chain(self.exposed);
+        for index in interfaces.filter(|_| self.is_diverting).collect::<Vec<_>>() {
+            self.routing.hold_back(index).await.doing("route its wrapped ports")?;
+        }
+        Ok(())
     }
 
     /// Changes only what differs, so connections and the container's own changes are left alone.
@@ -87,7 +142,7 @@ impl Network {
             self.fill(index, interface).await?;
             self.present.insert(interface.name.clone(), (index, interface.clone()));
         }
-        Ok(())
+        self.hold_back().await
     }
 
     async fn add(&mut self, Interface { name, mac, mtu, .. }: &Interface) -> Result<u32> {
@@ -222,7 +277,5 @@ fn prefix(prefix: &Prefix) -> Result<(IpAddr, u8)> {
 }
 
 fn address(bytes: &[u8]) -> Result<IpAddr> {
-    let (v4, v6) =
-        (<[u8; 4]>::try_from(bytes).map(IpAddr::from), <[u8; 16]>::try_from(bytes).map(IpAddr::from));
-    v4.or(v6).map_err(|_| refusal!(Malformed, "an address has 4 or 16 bytes"))
+    crate::configure::ip(bytes).ok_or_else(|| refusal!(Malformed, "an address has 4 or 16 bytes"))
 }

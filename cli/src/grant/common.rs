@@ -50,6 +50,7 @@ impl Common {
             hosts: (!self.host.is_empty()).then(|| self.host.iter().cloned().collect()),
             max_binds: self.max_binds,
             pod: None,
+            network: Default::default(),
         }
     }
 

@@ -22,7 +22,7 @@ use crate::files;
 const PODS: &str = "Kubernetes";
 
 #[derive(clap::Args)]
-#[group(id = "pods", conflicts_with = "Request", requires = "filename")]
+#[group(id = "pods", conflicts_with_all = ["Request", "network"], requires = "filename")]
 pub struct Request {
     /// In place of IMAGE: grant each workload in these YAML files or directories (- is standard input), and print it ready for `kubectl apply`
     #[arg(short, long, value_name = "FILE", num_args = 1.., help_heading = PODS)]
@@ -163,6 +163,7 @@ mod tests {
         for line in [
             "app -f a",
             "-f a --env A=1",
+            "-f a --wrap 80=a",
             "app --allow secret/a",
             "--repository r",
             "-f a --allow x/y",

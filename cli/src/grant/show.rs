@@ -2,6 +2,7 @@
 
 mod container;
 mod member;
+mod network;
 
 use std::io::{self, Write};
 
@@ -14,7 +15,7 @@ use super::list;
 
 const ALWAYS: [&str; 4] = [
     "stop, pause or starve the VM, and choose its size, its limits and its host name",
-    "read and change network traffic that the workload does not protect itself",
+    "read and change network traffic that is not wrapped, and that the workload does not protect itself",
     "choose the clock, DNS answers, /etc/resolv.conf, and /etc/hosts other than localhost",
     "see the sizes and timing of disk access and output, the use of resources, and exit statuses",
 ];
@@ -35,7 +36,7 @@ pub async fn run(id: &str, deploy: &Deploy) -> Result<()> {
 
 fn explain(record: &GrantRecord, now: Time, is_simulated: bool) -> String {
     let GrantRecord { policy, revoked: _, binds, references } = record;
-    let Terms { domain, owner, containers, logs, hosts, max_binds, pod } = policy.terms();
+    let Terms { domain, owner, containers, logs, hosts, max_binds, pod, network } = policy.terms();
     let mut all = Section::default();
     let what = if pod.is_some() { "a Kubernetes pod" } else { "a container" };
     all.fact(format!("Owner {owner} lets hosts of domain {} run {what}.", domain.short()));
@@ -62,6 +63,7 @@ fn explain(record: &GrantRecord, now: Time, is_simulated: bool) -> String {
         all.host("start as many copies as it likes");
     }
     ALWAYS.into_iter().for_each(|power| all.host(power));
+    network::explain(network, owner, &mut all);
     if let Some(Pod { forwards, is_open }) = pod {
         all.host("choose the pod's name, namespace, labels and address, and read its YAML, with every ConfigMap and Secret");
         all.host("read any image that is not sealed, and any public layer");

@@ -18,7 +18,7 @@ use tokio::{
     time::Instant,
 };
 use tokio_stream::wrappers::ReceiverStream;
-use tonic::transport::Channel;
+use tonic::{Streaming, transport::Channel};
 
 use crate::{Deploy, Identity, Route};
 
@@ -46,6 +46,14 @@ struct Inner {
 pub struct Lane {
     client: AgentClient<Channel>,
     room: OwnedSemaphorePermit,
+}
+
+/// A stream that has no endpoint yet.
+pub struct Opened {
+    incoming: Streaming<Frame>,
+    outgoing: mpsc::Sender<Frame>,
+    _client: AgentClient<Channel>,
+    _room: Option<OwnedSemaphorePermit>,
 }
 
 struct Owner {
@@ -114,7 +122,8 @@ impl Agent {
     pub async fn join(&self, open: Open, endpoint: &Endpoint) -> Result<()> {
         let mut retry = Retry::default();
         loop {
-            match run_stream(self.redial(&mut retry).await?, open.clone(), endpoint).await {
+            let client = self.redial(&mut retry).await?;
+            match async { Opened::new(client, open.clone(), None).await?.run(endpoint).await }.await {
                 Err(refusal) if refusal.code == Code::Unavailable => retry.pause(refusal).await?,
                 result => return result,
             }
@@ -167,20 +176,34 @@ impl Agent {
 impl Lane {
     /// Joins `endpoint` to a stream that ends with its connection. To try again would open another.
     pub async fn join(self, open: Open, endpoint: &Endpoint) -> Result<()> {
-        run_stream(self.client, open, endpoint).await
+        self.open(open).await?.run(endpoint).await
+    }
+
+    /// The first half of [`Self::join`]: it returns when the agent has agreed.
+    pub async fn open(self, open: Open) -> Result<Opened> {
+        Opened::new(self.client, open, Some(self.room)).await
     }
 }
 
-async fn run_stream(mut client: AgentClient<Channel>, open: Open, endpoint: &Endpoint) -> Result<()> {
-    let (outgoing, queue) = mpsc::channel(4);
-    let open = Frame { kind: Some(Kind::Open(open)) };
-    let frames = futures_util::stream::iter([open]).chain(ReceiverStream::new(queue));
-    let mut incoming = ask(WHO, client.stream(frames)).await?;
-    let mut failure = None;
-    let frames = (&mut incoming)
-        .scan((), |(), frame| std::future::ready(frame.map_err(|status| failure = Some(status)).ok()));
-    let result = endpoint.run(frames, outgoing).await;
-    result.map_err(|broken| failure.map_or(broken, refusal_of))
+impl Opened {
+    async fn new(
+        mut client: AgentClient<Channel>,
+        open: Open,
+        room: Option<OwnedSemaphorePermit>,
+    ) -> Result<Self> {
+        let (outgoing, queue) = mpsc::channel(4);
+        let open = Frame { kind: Some(Kind::Open(open)) };
+        let frames = futures_util::stream::iter([open]).chain(ReceiverStream::new(queue));
+        Ok(Self { incoming: ask(WHO, client.stream(frames)).await?, outgoing, _client: client, _room: room })
+    }
+
+    pub async fn run(mut self, endpoint: &Endpoint) -> Result<()> {
+        let mut failure = None;
+        let frames = (&mut self.incoming)
+            .scan((), |(), frame| std::future::ready(frame.map_err(|status| failure = Some(status)).ok()));
+        let result = endpoint.run(frames, self.outgoing).await;
+        result.map_err(|broken| failure.map_or(broken, refusal_of))
+    }
 }
 
 impl Owner {

@@ -6,7 +6,7 @@ use tcx_evidence::References;
 use tcx_pki::{Credential, Digest, Domain, Result, Role, Time, refusal, statements::RootVmList};
 use tcx_proto::{
     common::{Empty, Version},
-    deploy::{deploy_client::DeployClient, host_list},
+    deploy::{deploy_client::DeployClient, directory_client::DirectoryClient, host_list},
 };
 use tcx_transport::{Clock, Session, ask, channel, deadline, greet, tls};
 use tokio::net::TcpStream;
@@ -18,6 +18,7 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 #[derive(Clone)]
 pub struct Deploy {
     pub rpc: DeployClient<Channel>,
+    pub directory: DirectoryClient<Channel>,
     pub domain: Domain,
 }
 
@@ -54,9 +55,10 @@ pub(crate) async fn dial(
     let io = tcp(WHO, address).await?;
     let tls = tls::connect(io, tls::Server { domain, role: Role::Service, now: None }, credential).await;
     let tls = tls.map_err(|e| e.context(format!("{WHO} at {address}")))?;
-    let mut rpc = DeployClient::new(channel(tls.io).await?);
+    let channel = channel(tls.io).await?;
+    let (mut rpc, directory) = (DeployClient::new(channel.clone()), DirectoryClient::new(channel));
     greet(WHO, rpc.hello(Version::ours())).await?;
-    Ok((Deploy { rpc, domain: tls.domain }, tls.session))
+    Ok((Deploy { rpc, directory, domain: tls.domain }, tls.session))
 }
 
 pub(crate) async fn tcp(who: &str, address: &str) -> Result<TcpStream> {

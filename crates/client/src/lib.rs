@@ -13,7 +13,7 @@ mod one_off;
 mod pod_route;
 pub mod remote;
 
-pub use agent::{Agent, Lane};
+pub use agent::{Agent, Lane, Opened};
 pub use deploy::Deploy;
 pub use grants::{GrantRecord, SealedImage};
 pub use host::Route;

@@ -4,6 +4,7 @@ use tcx_layer::{Contents, ImageConfig, Layer, Manifest, PLACEHOLDER_COMMAND};
 use tcx_pki::{Envelope, Name, Result, Secret, require};
 use tcx_policy::{
     ContainerGrant, ContainerRequest, DEFAULT_PATH, Grant, Logs, Share, Terms,
+    network::Network,
     pod::{Member, Pod},
 };
 use tcx_proto::common::{SecretBytes, Selector, selector::Choice};
@@ -69,20 +70,20 @@ impl Identity {
         request: ContainerRequest,
         seccomp: Option<serde_json::Value>,
     ) -> Result<OneOff> {
-        let Brought { terms, manifest, key, request } = self.bring(public(layers), request, seccomp)?;
-        Ok(OneOff { selector: self.select(vec![terms], None, None)?, manifest, key, request })
+        self.one_off_on(None, &Network::default(), public(layers), request, seccomp)
     }
 
-    /// As [`Self::one_off`], for layers that may be sealed, and for one host alone.
+    /// As [`Self::one_off`], for layers that may be sealed, and perhaps for one host alone.
     pub fn one_off_on(
         &self,
-        host: &Name,
+        host: Option<&Name>,
+        network: &Network,
         image: OwnImage,
         request: ContainerRequest,
         seccomp: Option<serde_json::Value>,
     ) -> Result<OneOff> {
         let Brought { terms, manifest, key, request } = self.bring(image, request, seccomp)?;
-        Ok(OneOff { selector: self.select(vec![terms], None, Some(host))?, manifest, key, request })
+        Ok(OneOff { selector: self.select(vec![terms], None, host, network)?, manifest, key, request })
     }
 
     /// The image of a signed `manifest`, if this owner sealed it.
@@ -100,7 +101,11 @@ impl Identity {
 
     /// A grant for one pod, whose containers this owner will bring as they come.
     pub fn open_pod(&self) -> Result<Selector> {
-        self.select(Vec::new(), Some(Pod { is_open: true, ..Pod::default() }), None)
+        self.open_pod_with(&Network::default())
+    }
+
+    pub fn open_pod_with(&self, network: &Network) -> Result<Selector> {
+        self.select(Vec::new(), Some(Pod { is_open: true, ..Pod::default() }), None, network)
     }
 
     /// As [`Self::one_off`], for a container of such a pod.
@@ -122,6 +127,7 @@ impl Identity {
         containers: Vec<ContainerGrant>,
         pod: Option<Pod>,
         host: Option<&Name>,
+        network: &Network,
     ) -> Result<Selector> {
         let terms = Terms {
             domain: self.credential.domain.id(),
@@ -131,6 +137,7 @@ impl Identity {
             hosts: host.map(|host| [host.clone()].into()),
             max_binds: None,
             pod,
+            network: network.clone(),
         };
         let grant = self.credential.sign(&Grant::new(&terms, None)?)?;
         Ok(Selector { choice: Some(Choice::OneOff(grant)), kept_disk: None })

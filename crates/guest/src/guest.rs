@@ -12,6 +12,7 @@ use tcx_pki::{
 };
 use tcx_proto::{
     common::{self, Empty, Version},
+    deploy::directory_client::DirectoryClient,
     guest_host::{KeyId, Progress, guest_host_client::GuestHostClient, progress::State},
     optional_digest,
     ports::HostPort,
@@ -88,6 +89,11 @@ impl Guest {
         self.clock.sync(&self.domain, |nonce| ask(WHO, host.time(nonce))).await
     }
 
+    /// The Deploy Service's, through the host.
+    pub async fn directory(&self) -> Result<DirectoryClient<Channel>> {
+        connect(&*self.host).await.map(DirectoryClient::new)
+    }
+
     /// Connects to the next link of the chain of trust, which must have `role`.
     pub async fn upstream(&self, role: Role, credential: Option<&Credential>) -> Result<(Channel, Session)> {
         let server = tls::Server { domain: self.domain.id(), role, now: Some(self.clock.now()) };
@@ -143,7 +149,11 @@ pub fn renewal_pause(outcome: &Result<Peer>, now: Time) -> Duration {
 }
 
 async fn service(host: &dyn Host) -> Result<GuestHostClient<Channel>> {
-    let mut client = GuestHostClient::new(channel(host.dial(HostPort::Service).await?).await?);
-    greet(WHO, client.hello(Version::ours())).await?;
-    Ok(client)
+    connect(host).await.map(GuestHostClient::new)
+}
+
+async fn connect(host: &dyn Host) -> Result<Channel> {
+    let channel = channel(host.dial(HostPort::Service).await?).await?;
+    greet(WHO, GuestHostClient::new(channel.clone()).hello(Version::ours())).await?;
+    Ok(channel)
 }

@@ -6,6 +6,7 @@ mod container;
 mod copies;
 mod data;
 mod mounts;
+mod network;
 mod quantity;
 mod security;
 mod user;
@@ -74,6 +75,7 @@ pub fn review<'a>(context: &'a Context<'a>, object: &'a Object<'a>, template: &F
         name: object.to_string(),
         place: object.root.place(),
         pod: pod::Pod { forwards, is_open: false },
+        network: network::review(&pod, &mut changes),
         containers: reviewed,
         annotation: Change::new(pod.metadata.at(&["annotations", GRANT_ANNOTATION]), Value::Null),
         changes,

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use tcx_pki::{Digest, Result, refusal};
-use tcx_policy::{ContainerGrant, Grant, Terms, pod::Pod};
+use tcx_policy::{ContainerGrant, Grant, Terms, network::Network, pod::Pod};
 
 use crate::{
     Place,
@@ -20,6 +20,7 @@ pub struct Workload {
     pub name: String,
     pub place: Place,
     pub(crate) pod: Pod,
+    pub(crate) network: Network,
     pub(crate) containers: Vec<Container>,
     pub(crate) annotation: Change,
     /// Those that depend on no id.
@@ -65,7 +66,12 @@ impl Workload {
     /// Its terms, with what the YAML does not say taken from `common`, and the changes that make its pods
     /// run under them. `images` is by [`Input::images`](crate::Input::images).
     pub fn grant(&self, common: &Terms, images: &BTreeMap<String, Pinned>) -> Result<(Terms, Vec<Change>)> {
-        let mut terms = Terms { containers: Vec::new(), pod: Some(self.pod.clone()), ..common.clone() };
+        let mut terms = Terms {
+            containers: Vec::new(),
+            pod: Some(self.pod.clone()),
+            network: self.network.clone(),
+            ..common.clone()
+        };
         let mut changes = self.changes.clone();
         for Container { grant, image, image_field } in &self.containers {
             let pinned = images.get(image).ok_or_else(|| refusal!(Internal, "{image} was not resolved"))?;

@@ -62,6 +62,11 @@ impl Envelope {
         Digest::of(&self.payload)
     }
 
+    /// The signer's own.
+    pub(crate) fn into_certificate(self) -> Vec<u8> {
+        self.chain.into_iter().next().unwrap_or_default()
+    }
+
     /// The document, on nobody's word: for routing, or when [`Self::digest`] is vouched for.
     pub fn unverified<D: Document>(&self) -> Result<D> {
         require!(

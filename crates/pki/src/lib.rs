@@ -19,6 +19,7 @@ mod secret;
 pub mod statements;
 mod time;
 mod token;
+mod workload;
 
 pub use boxed::{BoxKey, BoxPublic};
 pub use credential::{Credential, Validity};
@@ -32,3 +33,4 @@ pub use role::{Role, Subject};
 pub use secret::{Secret, random};
 pub use time::Time;
 pub use token::Token;
+pub use workload::{Registration, Workload};

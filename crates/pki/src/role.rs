@@ -106,7 +106,7 @@ impl Subject {
         Self { role, name, owner: None }
     }
 
-    pub(crate) fn uri(&self, domain: Digest) -> String {
+    pub fn uri(&self, domain: Digest) -> String {
         let owner = self.owner.as_ref().map(|owner| format!("/owner/{owner}")).unwrap_or_default();
         format!("spiffe://{domain}/{}/{}{owner}", self.role.label(), self.name)
     }

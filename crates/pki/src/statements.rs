@@ -118,6 +118,9 @@ pub struct Receipt {
     pub time: Time,
     /// The digest of the encrypted image keys that go with this receipt.
     pub keys: Digest,
+    /// The names that the grant gives.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub names: Vec<Name>,
 }
 
 impl Receipt {

@@ -123,6 +123,7 @@ static LOG_SEED: LazyLock<Secret> = LazyLock::new(Secret::random);
 fn receipt_of(vm: &Credential, owner: &str) -> Vec<u8> {
     let zero = Digest([0; 32]);
     let receipt = Receipt {
+        names: Vec::new(),
         version: 1,
         vm: GuestKey { signing: vm.key.public(), encryption: BoxPublic([0; 32]) },
         nonce: [0; 32],

@@ -99,6 +99,12 @@ pub enum Action<'a> {
     Forward {
         port: u16,
     },
+    /// Taking one that a container makes to it.
+    Accept {
+        port: u16,
+    },
+    /// Who is connected, and who was refused.
+    ListChannels,
 }
 
 /// Permission for one call. Only [`decide`] makes one, and the agent's handlers take it.
@@ -107,6 +113,7 @@ pub enum Action<'a> {
 pub struct Allowed(());
 
 pub fn decide(bound: Option<&Bound>, caller: &Caller, action: Action<'_>) -> Result<Allowed> {
+    let (is_host, network) = (*caller == Caller::Host, bound.map(|bound| &bound.policy.terms().network));
     match action {
         Action::Attest => require!(
             *caller != Caller::Host,
@@ -121,6 +128,21 @@ pub fn decide(bound: Option<&Bound>, caller: &Caller, action: Action<'_>) -> Res
                 WrongOwner,
                 "only owner {signer} may bring its own grant, over mutual TLS"
             );
+        }
+        // In any mode: the proxy is the host's.
+        Action::Forward { port } if is_host && network.is_some_and(|own| own.proxy_in.contains(&port)) => {}
+        Action::Accept { port } => {
+            if !is_host {
+                driven_by(bound, caller)?;
+            }
+            require!(
+                network.is_some_and(|own| own.proxy_out.contains(&port)),
+                NotGranted,
+                "the VM does not let its host answer at port {port} (proxy_out); it needs `tcx grant --proxy-out {port}`, or that annotation"
+            );
+        }
+        Action::ListChannels => {
+            owner_only(bound, caller, "list its channels")?;
         }
         _ if bound.is_some_and(|bound| bound.policy.is_open()) => {
             owner_only(bound, caller, "call a VM whose grant is open")?;

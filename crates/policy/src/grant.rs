@@ -11,6 +11,7 @@ use tcx_pki::{
 use crate::{
     Share, Tmpfs, Ulimit, capabilities,
     names::{check_mount_point, check_sysctl},
+    network::Network,
     pod::{Member, Pod},
 };
 
@@ -48,6 +49,8 @@ pub struct Terms {
     /// Set if it is for a Kubernetes pod, and for nothing else.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub pod: Option<Pod>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub network: Network,
 }
 
 /// Who may read the containers' output.
@@ -239,6 +242,14 @@ impl Terms {
     }
 
     fn validate(&self) -> Result<()> {
+        self.network.validate()?;
+        // The agent tells its own connections from the network's by their loopback address.
+        let mut sysctls = self.containers.iter().flat_map(|container| container.sysctls.keys());
+        require!(
+            !self.network.is_wrapped() || !sysctls.any(|name| name.ends_with(".route_localnet")),
+            Malformed,
+            "route_localnet would let the host past the wrapped ports; leave that sysctl out"
+        );
         let count = self.containers.len();
         if self.is_open() {
             require!(count == 0, Malformed, "an open grant names no container");

@@ -11,6 +11,7 @@ use tcx_pki::{Name, Result, refusal, require};
 
 use crate::{
     Caller, ContainerGrant, ContainerRequest, Share, Tmpfs, User,
+    network::SOCKET_DIRECTORY,
     pod::{Copied, Environment, Scratch},
     request::{DEFAULT_PATH, DEFAULT_TERM, chosen_by_host, name_of},
     signals,
@@ -18,6 +19,9 @@ use crate::{
 
 /// The files in `/etc` whose contents the host chooses.
 pub const SANDBOX_FILES: [&str; 3] = ["resolv.conf", "hosts", "hostname"];
+
+/// Beside them, the directory of the agent's sockets.
+pub const SANDBOX_SOCKETS: &str = "sockets";
 
 /// Where a container sees its init, as under Docker.
 pub const INIT_PATH: &str = "/sbin/docker-init";
@@ -43,6 +47,7 @@ pub struct Plan {
     pub stop_signal: u32,
     pub stdin: bool,
     pub terminal: bool,
+    has_socket: bool,
     grant: ContainerGrant,
 }
 
@@ -129,10 +134,22 @@ impl Plan {
                 .map_err(|_| refusal!(Malformed, "the image's STOPSIGNAL is not a signal"))?,
             stdin: request.stdin && grant.stdin,
             terminal,
+            has_socket: false,
             grant: grant.clone(),
         };
         plan.require_nothing_below_shares()?;
         Ok(plan)
+    }
+
+    /// With the socket for channels.
+    pub fn with_socket(self) -> Result<Self> {
+        require!(
+            self.mount_points().all(|other| !other.starts_with(SOCKET_DIRECTORY)),
+            NotGranted,
+            "{SOCKET_DIRECTORY} holds the socket for channels; move the mount that is there"
+        );
+        let plan = Self { has_socket: true, ..self };
+        plan.require_nothing_below_shares().map(|()| plan)
     }
 
     /// But for the kernel's own file systems.
@@ -141,7 +158,8 @@ impl Plan {
         let pods = self.scratch.keys().chain(self.copies.keys()).chain(self.message());
         let guests = ["/etc/resolv.conf", "/etc/hosts", "/etc/hostname"]
             .into_iter()
-            .chain(self.grant.init.then_some(INIT_PATH));
+            .chain(self.grant.init.then_some(INIT_PATH))
+            .chain(self.has_socket.then_some(SOCKET_DIRECTORY));
         own.chain(pods).map(Path::new).chain(guests.map(Path::new))
     }
 
@@ -287,6 +305,13 @@ impl Plan {
         }
         if self.grant.init {
             own.insert(INIT_PATH, mount(INIT_PATH, "bind", layout.init, "bind,rprivate,ro"));
+        }
+        if self.has_socket {
+            let source = format!("{}/{SANDBOX_SOCKETS}", layout.sandbox_files);
+            own.insert(
+                SOCKET_DIRECTORY,
+                mount(SOCKET_DIRECTORY, "bind", &source, "bind,rprivate,nosuid,nodev,noexec,ro"),
+            );
         }
         for (path, source) in layout.pods {
             let options = match self.scratch.get(path) {

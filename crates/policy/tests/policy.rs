@@ -32,6 +32,7 @@ fn terms(container: ContainerGrant) -> Terms {
         logs: Logs::Host,
         hosts: None,
         max_binds: None,
+        network: Default::default(),
         pod: None,
     }
 }

@@ -27,6 +27,7 @@ fn is_valid(container: ContainerGrant) -> bool {
         logs: Logs::Host,
         hosts: None,
         max_binds: None,
+        network: Default::default(),
         pod: None,
     };
     Grant::new(&terms, None).is_ok()

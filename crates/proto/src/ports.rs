@@ -12,6 +12,9 @@ pub const ROOT_VM: u32 = 3;
 /// loopback to [`AGENT_OWNER`], so that `kubectl port-forward` reaches it.
 pub const POD_CONSOLE: u16 = 65445;
 
+/// To a VM that has an address on its host's own network, the host is at this one.
+pub const HOST_GATEWAY: std::net::Ipv4Addr = std::net::Ipv4Addr::new(169, 254, 1, 1);
+
 /// What a guest can dial on its host.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum HostPort {

@@ -42,6 +42,10 @@ struct State {
     received: u64,
     receive_ended: bool,
 
+    /// Whether the local reader and writer are one socket, and whether it has refused a write.
+    is_socket: bool,
+    write_failed: bool,
+
     /// Counts connections. A newer one ends the older.
     connection: u64,
 }
@@ -67,6 +71,15 @@ impl Endpoint {
         pumps.spawn(read_locally(reader, state.clone()));
         pumps.spawn(write_locally(writer, state.clone()));
         Self { state, _pumps: Arc::new(pumps) }
+    }
+
+    /// For a TCP connection. Once it takes no more, and what it sent has been passed on, the stream
+    /// breaks: the far end would otherwise send for ever.
+    pub fn socket(io: impl crate::Io) -> Self {
+        let (reader, writer) = tokio::io::split(io);
+        let endpoint = Self::new(reader, writer);
+        endpoint.state.send_modify(|state| state.is_socket = true);
+        endpoint
     }
 
     /// Waits until both sides have ended, and each has passed on all of the other's data.
@@ -126,6 +139,7 @@ impl Endpoint {
             biased;
             () = when(&self.state, |state| (state.connection != connection).then_some(())) => Err(broken()),
             result = exchange => result,
+            () = when(&self.state, |state| state.is_hung_up().then_some(())) => Err(broken()),
         }
     }
 }
@@ -133,6 +147,10 @@ impl Endpoint {
 impl State {
     fn is_finished(&self) -> bool {
         self.acknowledged > self.read && self.delivered > self.received
+    }
+
+    fn is_hung_up(&self) -> bool {
+        self.is_socket && self.write_failed && self.acknowledged > self.read
     }
 
     fn receive(&mut self, kind: Option<Kind>) -> Result<()> {
@@ -243,6 +261,7 @@ async fn write_locally(mut writer: impl AsyncWrite + Unpin, state: watch::Sender
     {
         open = open && writer.write_all(&data).await.is_ok() && writer.flush().await.is_ok();
         state.send_modify(|state| {
+            state.write_failed = !open;
             state.undelivered.drain(..data.len());
             state.delivered += data.len() as u64;
         });
@@ -271,6 +290,23 @@ fn broken() -> tcx_pki::Refusal {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[tokio::test]
+    async fn a_socket_that_hangs_up_is_heard_out_and_then_sent_no_more() {
+        let ((mut client, near), (far, mut server)) = (tokio::io::duplex(64), tokio::io::duplex(64));
+        let ((to_far, from_near), (to_near, from_far)) = (mpsc::channel(4), mpsc::channel(4));
+        for (io, incoming, outgoing) in [(near, from_far, to_far), (far, from_near, to_near)] {
+            let incoming = tokio_stream::wrappers::ReceiverStream::new(incoming);
+            tokio::spawn(async move { Endpoint::socket(io).run(incoming, outgoing).await });
+        }
+        client.write_all(b"last words").await.unwrap();
+        drop(client);
+        let endless = async { while server.write_all(&[0; 64]).await.is_ok() {} };
+        tokio::time::timeout(crate::CALL_TIMEOUT, endless).await.unwrap();
+        let mut heard = String::new();
+        server.read_to_string(&mut heard).await.unwrap();
+        assert_eq!(heard, "last words");
+    }
 
     #[test]
     fn a_window_of_single_bytes_costs_no_more_than_its_bytes() {

@@ -16,8 +16,11 @@ use tcx_pki::{Refusal, Result, refusal, require};
 use super::{Store, Tables};
 
 /// A database at version N has had the first N. One that was released never changes.
-const MIGRATIONS: &[&str] =
-    &[include_str!("migrations/0001-initial.sql"), include_str!("migrations/0002-kept-disks.sql")];
+const MIGRATIONS: &[&str] = &[
+    include_str!("migrations/0001-initial.sql"),
+    include_str!("migrations/0002-kept-disks.sql"),
+    include_str!("migrations/0003-names.sql"),
+];
 
 const BUSY_TIMEOUT: Duration = Duration::from_secs(30);
 

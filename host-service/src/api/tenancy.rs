@@ -6,7 +6,7 @@ use tcx_pki::{Result, Role, refusal};
 use tcx_proto::{
     Reply,
     common::Empty,
-    host::{DiskName, Lease, Piece, Quota, Stored, VmId, tenancy_server::Tenancy},
+    host::{Address, DiskName, Lease, Piece, Quota, Stored, VmId, tenancy_server::Tenancy},
     reply,
 };
 use tonic::{Request, Streaming};
@@ -39,6 +39,14 @@ impl Tenancy for Api {
                 .map(|()| Empty {})
         };
         reply(discard.await)
+    }
+
+    async fn expose(&self, request: Request<VmId>) -> Reply<Address> {
+        let expose = async {
+            let (owner, vm) = (self.as_tenant()?.0, self.running(&request.get_ref().id)?);
+            Ok(Address { address: self.parts.tenants.expose(&owner.name, &vm).await?.octets().into() })
+        };
+        reply(expose.await)
     }
 
     async fn get_quota(&self, _: Request<Empty>) -> Reply<Quota> {

@@ -63,7 +63,7 @@ impl Scene {
     }
 }
 
-async fn refusals_of_changes(client: &mut Client) -> [Code; 9] {
+async fn refusals_of_changes(client: &mut Client) -> [Code; 10] {
     [
         ask("", client.host.acquire(AcquireRequest::default())).await.unwrap_err(),
         ask("", client.host.attach_disks(AttachDisksRequest::default())).await.unwrap_err(),
@@ -73,6 +73,7 @@ async fn refusals_of_changes(client: &mut Client) -> [Code; 9] {
         ask("", client.tenancy.renew(VmId::default())).await.unwrap_err(),
         ask("", client.tenancy.upload(futures_util::stream::empty())).await.unwrap_err(),
         ask("", client.tenancy.discard(DiskName::default())).await.unwrap_err(),
+        ask("", client.tenancy.expose(VmId::default())).await.unwrap_err(),
         ask("", client.tenancy.get_quota(Empty {})).await.unwrap_err(),
     ]
     .map(|refusal| refusal.code)
@@ -83,7 +84,7 @@ async fn by_default_an_owner_may_only_look_and_call_as_an_owner() {
     let scene = Scene::with("").await;
     let mut client = scene.owner("a").await;
     ask("", client.host.list(Empty {})).await.unwrap();
-    assert_eq!(refusals_of_changes(&mut client).await, [Code::WrongRole; 9]);
+    assert_eq!(refusals_of_changes(&mut client).await, [Code::WrongRole; 10]);
     let mut host = scene.connect(Some(&scene.parts.host.credential)).await;
     assert_eq!(ask("", host.host.list(Empty {})).await.unwrap_err().code, Code::WrongRole);
     assert_eq!(
@@ -96,8 +97,8 @@ async fn by_default_an_owner_may_only_look_and_call_as_an_owner() {
 async fn only_the_owners_that_a_host_takes_change_anything() {
     for (terms, stranger) in [("[remote]", "other.host"), ("remote.owners = ['alice']", "bob")] {
         let scene = Scene::with(terms).await;
-        assert_eq!(refusals_of_changes(&mut scene.owner(stranger).await).await, [Code::WrongOwner; 9]);
-        assert_eq!(refusals_of_changes(&mut scene.connect(None).await).await, [Code::Unauthenticated; 9]);
+        assert_eq!(refusals_of_changes(&mut scene.owner(stranger).await).await, [Code::WrongOwner; 10]);
+        assert_eq!(refusals_of_changes(&mut scene.connect(None).await).await, [Code::Unauthenticated; 10]);
         assert_eq!(ask("", scene.owner("alice").await.tenancy.get_quota(Empty {})).await.unwrap().host, "a");
     }
 }
@@ -149,6 +150,7 @@ async fn an_owner_attaches_only_its_own_layers_and_sees_only_its_own_vms() {
         let refusals = [
             ask("", bob.host.wait(VmId { id: id.clone() })).await.unwrap_err(),
             ask("", bob.tenancy.renew(VmId { id: id.clone() })).await.unwrap_err(),
+            ask("", bob.tenancy.expose(VmId { id: id.clone() })).await.unwrap_err(),
             ask("", bob.host.label(LabelRequest { id: id.clone(), labels: None })).await.unwrap_err(),
             ask("", bob.host.attach_disks(AttachDisksRequest { id: id.clone(), ..Default::default() }))
                 .await

@@ -1,10 +1,12 @@
 //! Owners who run VMs here from their own machines: who may, and how much each may have.
 
+mod addresses;
 mod store;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
     fs,
+    net::Ipv4Addr,
     sync::{Arc, Mutex, PoisonError, Weak},
     time::Duration,
 };
@@ -20,6 +22,7 @@ use crate::{
     error::During,
     fleet::{Fleet, check_id},
     host::Host,
+    tap,
     vm::{Guest, Lease, Record, Size, Vm},
 };
 
@@ -37,6 +40,9 @@ pub struct Terms {
     pub vcpus: u64,
     pub memory_mib: u64,
     pub disk_mib: u64,
+    /// What is routed to this host for their VMs.
+    pub address_range: Option<ipnet::Ipv4Net>,
+    pub addresses: u64,
     #[serde(deserialize_with = "duration")]
     pub lease: Duration,
     #[serde(deserialize_with = "duration")]
@@ -52,6 +58,8 @@ impl Default for Terms {
             vcpus: 32,
             memory_mib: 16 << 10,
             disk_mib: 128 << 10,
+            address_range: None,
+            addresses: 4,
             lease,
             keep_layers,
         }
@@ -85,6 +93,8 @@ pub struct Tenants {
     host: Arc<Host>,
     fleet: Arc<Fleet>,
     known: Mutex<BTreeMap<Name, Arc<Tenant>>>,
+    /// Held while an address is given out.
+    giving: tokio::sync::Mutex<()>,
 }
 
 pub struct Tenant {
@@ -97,7 +107,7 @@ pub struct Tenant {
 impl Tenants {
     /// With those who have files here already.
     pub fn open(host: Arc<Host>, fleet: Arc<Fleet>) -> Result<Arc<Self>> {
-        let tenants = Arc::new(Self { host, fleet, known: Mutex::default() });
+        let tenants = Arc::new(Self { host, fleet, known: Mutex::default(), giving: Default::default() });
         if let Some(terms) = &tenants.host.config.remote {
             for entry in fs::read_dir(tenants.directory()).into_iter().flatten() {
                 if let Ok(name) = entry.during("list its owners")?.file_name().to_string_lossy().parse() {
@@ -125,6 +135,15 @@ impl Tenants {
             "this host runs no VM for owner {owner}; its operator can add you to remote.owners"
         );
         Ok((self.find(owner, terms)?, terms))
+    }
+
+    /// Routes an address to `owner`'s VM, for as long as that lasts.
+    pub async fn expose(&self, owner: &Name, vm: &Vm) -> Result<Ipv4Addr> {
+        let (terms, _turn) = (self.admit(owner)?.1, self.giving.lock().await);
+        let record = vm.record();
+        let address = record.address.map_or_else(|| terms.free_address(owner, &self.fleet.live()), Ok)?;
+        vm.update(|record| record.address = Some(address))?;
+        tap::route(&tcx_proto::required(record.tap, "network card")?, address).await.map(|()| address)
     }
 
     fn find(&self, name: &Name, terms: &Terms) -> Result<Arc<Tenant>> {

@@ -1,6 +1,6 @@
 //! `vm.json`: all that a later Host Service needs to adopt a VM.
 
-use std::{collections::BTreeMap, fs, path::Path, time::SystemTime};
+use std::{collections::BTreeMap, fs, net::Ipv4Addr, path::Path, time::SystemTime};
 
 use serde::{Deserialize, Serialize};
 use tcx_evidence::Platform;
@@ -38,6 +38,8 @@ pub struct Record {
     pub lease: Option<Lease>,
     /// In remote mode, the writable disk that its owner is charged for.
     pub disk: Option<Disk>,
+    /// In remote mode, its address on the host's own network.
+    pub address: Option<Ipv4Addr>,
     /// The OCI cgroupsPath of its processes, if they are not in the Host Service's cgroup.
     pub cgroup: Option<String>,
     /// Under the kernel's vhost-vsock.
@@ -91,6 +93,7 @@ impl Record {
             lessee,
             lease: None,
             disk: None,
+            address: None,
             cgroup: None,
             cid: None,
             tap: (guest == Guest::Agent).then(tap::fresh_name),
@@ -139,6 +142,7 @@ impl From<Record> for host::Vm {
             memory_mib: record.size.memory_mib,
             vcpus: record.size.vcpus,
             created: record.created.0,
+            address: record.address.map(|address| address.to_string()).unwrap_or_default(),
             labels: Some(host::Labels { owner, grant, mode, image, pod }),
         }
     }

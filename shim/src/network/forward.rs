@@ -58,6 +58,5 @@ async fn carry(vm: Arc<Vm>, mut connection: TcpStream) -> Result<()> {
         let _ = tokio::time::timeout(LINGER, tokio::io::copy(&mut connection, &mut tokio::io::sink())).await;
         return Ok(());
     }
-    let (reader, writer) = connection.into_split();
-    vm.join_once(Open { forward: port.into(), ..Open::default() }, &Endpoint::new(reader, writer)).await
+    vm.join_once(Open { forward: port.into(), ..Open::default() }, &Endpoint::socket(connection)).await
 }

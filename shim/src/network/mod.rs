@@ -40,6 +40,7 @@ pub struct Network {
     path: PathBuf,
     namespace: Arc<Namespace>,
     hostname: String,
+    has_host_address: bool,
     files: watch::Sender<EtcFiles>,
     applied: Mutex<Applied>,
     has_resolver: watch::Sender<bool>,
@@ -63,6 +64,7 @@ impl Network {
             path: path.into(),
             namespace: Arc::new(Namespace::open(path)?),
             hostname: plan.hostname.clone(),
+            has_host_address: plan.has_host_address,
             files: watch::Sender::new(plan.etc.clone()),
             applied: Mutex::default(),
             has_resolver: watch::Sender::new(false),
@@ -92,7 +94,13 @@ impl Network {
         let mut applied = self.applied.lock().await;
         let etc = self.files.borrow().clone();
         let resolv_conf = files::read(&etc.resolv_conf)?;
+        let host_address = match &applied.configure {
+            Some(last) => last.host_address.clone(),
+            None if self.has_host_address => vm.expose().await?,
+            None => Vec::new(),
+        };
         let mut configure = Configure {
+            host_address,
             hostname: self.hostname.clone(),
             interfaces: Vec::new(),
             resolver: resolver::is_named_in(&resolv_conf),

@@ -32,7 +32,13 @@ impl Remote {
                 (converted.into_iter().map(|one| (one.layer, one.key)).collect(), disks)
             }
         };
-        let one_off = self.owner.one_off_on(&self.name, image, plan.request.clone(), plan.seccomp.clone())?;
+        let one_off = self.owner.one_off_on(
+            Some(&self.name),
+            &plan.network,
+            image,
+            plan.request.clone(),
+            plan.seccomp.clone(),
+        )?;
         let disks = self.upload(disks).await?;
         let workload =
             Workload { manifest: one_off.manifest, key: Some(one_off.key), request: one_off.request, disks };

@@ -21,7 +21,10 @@ use tcx_proto::{Reply, is_answer, refusal_of};
 use tonic::transport::Channel;
 
 pub use self::disks::Marker;
-use crate::{disk, spec::Plan};
+use crate::{
+    disk,
+    spec::{HOST_ADDRESS, Plan},
+};
 
 /// In the bundle: the host's name, for whoever clears up.
 const RECORD: &str = "tcx-host";
@@ -43,7 +46,13 @@ impl Remote {
             None => Settings::load(&Settings::path())?.and_then(|settings| settings.in_use),
             name => name,
         };
-        let Some(name) = name.filter(|name| name.as_str() != LOCAL) else { return Ok(None) };
+        let Some(name) = name.filter(|name| name.as_str() != LOCAL) else {
+            ensure!(
+                !plan.has_host_address,
+                "{HOST_ADDRESS} is for a remote host, and this container runs here; publish its ports, or use a macvlan network"
+            );
+            return Ok(None);
+        };
         ensure!(
             plan.grant.is_none(),
             "a grant is for a host's own Docker, and this container would run on {name} as its owner; leave out io.tcx.grant, or add io.tcx.host={LOCAL}"

@@ -138,7 +138,7 @@ pub async fn convert(
 /// Binds the VM, and opens the disk at `lun`. `labels` has what the bind does not tell.
 pub async fn bind(
     vm: &Vm,
-    selector: Selector,
+    (selector, plan): (Selector, &Plan),
     (disk, lun): (&Disk, u32),
     labels: Labels,
     remote: Option<&Remote>,
@@ -158,6 +158,12 @@ pub async fn bind(
     }
     vm.call(Call::AttachWritable(AttachWritable { lun, size_mib: vm.sizes().disk_mib })).await?;
     disk.opened(bound.keeps_disk)?;
+    // Whoever asks for a wrapped port must not get a plain one.
+    ensure!(
+        plan.network == Default::default() || bound.network == plan.network.id()?.0,
+        "the annotations about names, channels and ports differ from grant {:.12}, which decides; grant them, or leave them out [not-granted]",
+        bound.grant
+    );
     vm.label(Labels { owner: bound.owner, grant: bound.grant, mode: bound.mode, ..labels }).await
 }
 
@@ -199,7 +205,8 @@ async fn local(
     plan: &Plan,
 ) -> Result<(Selector, Workload)> {
     let (layers, disks) = convert(config, bundle, root).await?;
-    let one_off = owner.one_off(layers, plan.request.clone(), plan.seccomp.clone())?;
+    let image = layers.into_iter().map(|layer| (layer, None)).collect();
+    let one_off = owner.one_off_on(None, &plan.network, image, plan.request.clone(), plan.seccomp.clone())?;
     let workload =
         Workload { manifest: one_off.manifest, key: Some(one_off.key), request: one_off.request, disks };
     Ok((one_off.selector, workload))
@@ -218,7 +225,8 @@ async fn install(
     // Disks first: a host that cannot attach them must not use up one of the grant's binds.
     let disks = vm.attach_disks(workload.disks.clone(), Some(disk)).await?;
     let image = Envelope::parse(&workload.manifest)?.digest().to_string();
-    bind(vm, selector, (disk, disks.writable_lun), Labels { image, ..Labels::default() }, remote).await?;
+    bind(vm, (selector, plan), (disk, disks.writable_lun), Labels { image, ..Labels::default() }, remote)
+        .await?;
     let serving = shares.serve(vm, "", "");
     let create = Create { container: container.into(), layer_luns: disks.layer_luns, ..Create::default() };
     workload.create(vm, create, plan).await.map(|()| serving)

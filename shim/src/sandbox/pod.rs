@@ -82,7 +82,7 @@ pub async fn sandbox(
         ),
         (true, None) => {
             let owner = HostIdentity::load(&config.identity_dir())?.owner;
-            let selector = owner.open_pod()?;
+            let selector = owner.open_pod_with(&plan.network)?;
             (Some(owner), selector)
         }
         (true, Some(_)) => {
@@ -98,8 +98,14 @@ pub async fn sandbox(
 
     let vm = Arc::new(Vm::acquire(&host, vm_id, sizes, &pod.cgroup, owner.as_ref()).await?);
     let lun = vm.attach_disks(Vec::new(), Some(&disk)).await?.writable_lun;
-    create::bind(&vm, selector, (&disk, lun), Labels { pod: pod.name.clone(), ..Labels::default() }, None)
-        .await?;
+    create::bind(
+        &vm,
+        (selector, &plan),
+        (&disk, lun),
+        Labels { pod: pod.name.clone(), ..Labels::default() },
+        None,
+    )
+    .await?;
 
     let container = Container::new(
         task.bundle.clone().into(),

@@ -5,9 +5,11 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result, bail, ensure};
 use tcx_layer::WRITABLE_SIZES_MIB;
 use tcx_pki::Name;
+use tcx_policy::network::{self, Network};
 
 const GRANT: &str = "io.tcx.grant";
 const HOST: &str = "io.tcx.host";
+pub const HOST_ADDRESS: &str = "io.tcx.host-address";
 const DISK: &str = "io.tcx.disk-mib";
 pub const DISPOSABLE: &str = "io.tcx.disposable";
 pub const MEMORY: &str = "io.katacontainers.config.hypervisor.default_memory";
@@ -27,12 +29,15 @@ pub struct Annotations {
     pub sizes: Sizes,
     pub grant: Option<String>,
     pub host: Option<Name>,
+    pub has_host_address: bool,
     pub is_disposable: bool,
+    pub network: Network,
 }
 
 pub fn read(annotations: &BTreeMap<String, String>) -> Result<Annotations> {
     let mut sizes = Sizes { memory_mib: 0, vcpus: 0, disk_mib: DEFAULT_DISK_MIB };
     let (mut grant, mut host, mut is_disposable) = (None, None, false);
+    let (mut has_host_address, mut network) = (false, Network::default());
     for (name, value) in annotations {
         let number = || {
             value
@@ -41,6 +46,12 @@ pub fn read(annotations: &BTreeMap<String, String>) -> Result<Annotations> {
                 .filter(|&number| number > 0)
                 .with_context(|| format!("{name} must be a whole number above zero, not {value:?}"))
         };
+        let flag =
+            || value.parse().ok().with_context(|| format!("{name} must be true or false, not {value:?}"));
+        if let Some(key) = Network::key_of(name) {
+            network.add(key, value).context(name.clone())?;
+            continue;
+        }
         match name.as_str() {
             GRANT => {
                 let is_id =
@@ -59,16 +70,15 @@ pub fn read(annotations: &BTreeMap<String, String>) -> Result<Annotations> {
                     "{DISK} must be one of {WRITABLE_SIZES_MIB:?}, not {value}"
                 );
             }
-            DISPOSABLE => {
-                is_disposable = value
-                    .parse()
-                    .ok()
-                    .with_context(|| format!("{DISPOSABLE} must be true or false, not {value:?}"))?
-            }
+            DISPOSABLE => is_disposable = flag()?,
+            HOST_ADDRESS => has_host_address = flag()?,
             MEMORY => sizes.memory_mib = number()?,
             VCPUS => sizes.vcpus = number()?,
             _ if name.starts_with("io.tcx.") => {
-                bail!("the annotation {name} is unknown; tcx has {GRANT}, {HOST}, {DISK} and {DISPOSABLE}")
+                let more = network::KEYS.join(", io.tcx.");
+                bail!(
+                    "the annotation {name} is unknown; tcx has {GRANT}, {HOST}, {HOST_ADDRESS}, {DISK}, {DISPOSABLE}, io.tcx.{more}"
+                )
             }
             _ if name.starts_with("io.katacontainers.") => {
                 bail!("the annotation {name} is not supported; of Kata's, tcx reads {MEMORY} and {VCPUS}")
@@ -76,5 +86,5 @@ pub fn read(annotations: &BTreeMap<String, String>) -> Result<Annotations> {
             _ => {}
         }
     }
-    Ok(Annotations { sizes, grant, host, is_disposable })
+    Ok(Annotations { sizes, grant, host, has_host_address, is_disposable, network })
 }

@@ -11,12 +11,12 @@ use std::{collections::BTreeMap, path::PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
-use tcx_policy::{ContainerRequest, INIT_PATH, Ulimit};
+use tcx_policy::{ContainerRequest, INIT_PATH, Ulimit, network::Network};
 use tcx_proto::agent::Limits;
 
 use self::{annotations::Annotations, mounts::Mounts};
 pub use self::{
-    annotations::{DISPOSABLE, Sizes},
+    annotations::{DISPOSABLE, HOST_ADDRESS, Sizes},
     limits::{updated, updated_in_pod},
     mounts::{Bind, EtcFiles},
     oci::Hook,
@@ -47,6 +47,10 @@ pub struct Plan {
     pub grant: Option<String>,
     /// In place of the one in use.
     pub host: Option<tcx_pki::Name>,
+    /// Whether it is to have one on a remote host's own network.
+    pub has_host_address: bool,
+    /// What its annotations say.
+    pub network: Network,
     pub binds: BTreeMap<String, Bind>,
     pub dockers_directory: Option<PathBuf>,
     pub is_disposable: bool,
@@ -57,11 +61,12 @@ impl Plan {
     pub fn parse(config_json: &[u8], id: &str) -> Result<Self> {
         let mut spec: oci::Spec =
             serde_json::from_slice(config_json).context("cannot understand the container's OCI spec")?;
-        let Annotations { sizes, grant, host, is_disposable } = annotations::read(&spec.annotations)?;
+        let Annotations { sizes, grant, host, has_host_address, is_disposable, network } =
+            annotations::read(&spec.annotations)?;
         let kind = Kind::take(&mut spec, id)?;
         ensure!(
-            host.is_none() || matches!(kind, Kind::Alone),
-            "a pod runs on its own node; leave out io.tcx.host"
+            (host.is_none() && !has_host_address) || matches!(kind, Kind::Alone),
+            "a pod runs on its own node; leave out io.tcx.host and {HOST_ADDRESS}"
         );
         let limits = match kind {
             Kind::Alone => {
@@ -103,7 +108,7 @@ impl Plan {
             member: kind.member().map(|member| member.request.clone()),
             ..process.into()
         };
-        let network = linux
+        let network_namespace = linux
             .namespaces
             .into_iter()
             .find(|namespace| namespace.kind == "network" && !namespace.path.is_empty());
@@ -115,13 +120,15 @@ impl Plan {
             console_size,
             hostname,
             etc,
-            network_namespace: network.map(|namespace| namespace.path.into()),
+            network_namespace: network_namespace.map(|namespace| namespace.path.into()),
             hooks: hooks.prestart.into_iter().chain(hooks.create_runtime).collect(),
             annotations,
             sizes: sizes.holding(&limits),
             limits,
             grant,
             host,
+            has_host_address,
+            network,
             binds,
             dockers_directory,
             is_disposable,

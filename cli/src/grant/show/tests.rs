@@ -18,6 +18,7 @@ fn shown(container: ContainerGrant, logs: Logs) -> (String, String) {
         logs,
         hosts: None,
         max_binds: None,
+        network: Default::default(),
         pod,
     };
     let policy =

@@ -3,6 +3,7 @@
 
 mod editing;
 mod kubelet;
+mod network;
 mod refusals;
 mod spelling;
 mod support;

@@ -84,6 +84,7 @@ pub fn grant_files(files: &[&[u8]], allowed: &str) -> Result<Granted, Vec<String
         logs: Logs::Nobody,
         hosts: None,
         max_binds: None,
+        network: Default::default(),
         pod: None,
     };
     let (terms, changes): (Vec<_>, Vec<_>) =

@@ -7,8 +7,8 @@ use tcx_pki::{Digest, Name, Result, Time, encoding::to_json};
 
 use super::failed;
 use crate::store::{
-    BindRow, Event, GrantFilter, GrantRow, GrantedImage, HostRow, ReferenceRow, Repeated, Settings, Tables,
-    TokenRow,
+    BindRow, Event, GrantFilter, GrantRow, GrantedImage, HostRow, NameRow, ReferenceRow, Repeated, Settings,
+    Tables, TokenRow,
 };
 
 const HOSTS: &str = "SELECT name, chip, address, revoked FROM hosts";
@@ -220,6 +220,36 @@ impl Tables for Rows<'_> {
     fn resume_disk(&self, earlier: Digest, later: Digest) -> Result<bool> {
         let sql = "INSERT INTO resumed_disks VALUES (?, ?) ON CONFLICT DO NOTHING";
         Ok(self.run(sql, [earlier.to_string(), later.to_string()])? == 1)
+    }
+
+    fn put_name(&self, row: &NameRow, oldest: Time) -> Result<()> {
+        let NameRow { vm, name, owner, unix_millis, expires, registration } = row;
+        self.run("DELETE FROM names WHERE unix_millis < ?", [signed(oldest.0.saturating_mul(1000))])?;
+        let sql = "INSERT INTO names VALUES (?1, ?2, ?3, ?4, ?5, ?6) ON CONFLICT (vm, name)
+                   DO UPDATE SET unix_millis = ?4, expires = ?5, registration = ?6 WHERE unix_millis < ?4";
+        let values = params![
+            vm.to_string(),
+            name.as_str(),
+            owner.as_str(),
+            signed(*unix_millis),
+            signed(expires.0),
+            registration
+        ];
+        self.run(sql, values).map(drop)
+    }
+
+    fn names(
+        &self,
+        owner: &Name,
+        name: Option<&Name>,
+        now: Time,
+        limit: u32,
+    ) -> Result<Vec<(Vec<u8>, Vec<u8>)>> {
+        let sql = "SELECT registration, receipt FROM names JOIN binds ON key = vm
+                   WHERE owner = ?1 AND (?2 IS NULL OR name = ?2) AND expires >= ?3 ORDER BY unix_millis DESC LIMIT ?4";
+        self.all(sql, params![owner.as_str(), name.map(Name::as_str), signed(now.0), limit], |row| {
+            Ok((row.get(0)?, row.get(1)?))
+        })
     }
 
     fn append(&self, Event { time, kind, actor, detail }: &Event) -> Result<()> {

@@ -187,6 +187,7 @@ async fn a_vm_that_was_taken_over_can_claim_only_its_own_receipt_and_its_images(
         (own, vec![zero], vec![("image", Code::WrongImage)]),
     ] {
         let receipt = Receipt {
+            names: Vec::new(),
             version: 1,
             vm,
             nonce: zero.0,

@@ -52,6 +52,7 @@ async fn another_owner_is_refused_every_call_and_every_stream() {
             "measure" => Call::Measure(id("a")),
             "wait_oom" => Call::WaitOom(Default::default()),
             "close_writable" => Call::CloseWritable(Empty {}),
+            "list_channels" => Call::ListChannels(Empty {}),
             "room" => Call::Room(0),
             "fill" => Call::Fill(Fill { container: "a".into(), path: TOKEN.into(), files: Vec::new() }),
             _ => panic!("the call {name} is new: put it to the policy in dispatch.rs, and add it here"),
@@ -69,6 +70,7 @@ async fn another_owner_is_refused_every_call_and_every_stream() {
             "frames" => Open { frames: true, ..Open::default() },
             "share" => Open { share: Some(Share::default()), ..Open::default() },
             "forward" => Open { forward: 80, ..Open::default() },
+            "accept" => Open { accept: 80, ..Open::default() },
             "history" => Open { id: app(), history: Some(History::default()), ..Open::default() },
             _ => panic!("the stream {name} is new: put it to the policy in dispatch.rs, and add it here"),
         };

@@ -5,6 +5,7 @@
 mod agent;
 mod attest;
 mod binds;
+mod channels;
 mod dependencies;
 mod enrolment;
 mod every_call;
@@ -12,8 +13,10 @@ mod exec;
 mod grants;
 mod hostile_shim;
 mod kept_disks;
+mod names;
 mod owner;
 mod pod_binds;
 mod remote;
 mod root_vms;
 mod world;
+mod wrapped;

@@ -4,7 +4,7 @@ use tcx_client::Identity;
 use tcx_pki::{Code, Digest, Result};
 use tcx_policy::{ContainerRequest, Policy};
 use tcx_proto::{
-    agent::{Configure, Open, request::Call},
+    agent::{Configure, Interface, Open, Prefix, request::Call},
     common::{Selector, selector::Choice},
 };
 
@@ -13,7 +13,15 @@ use crate::world::{Scene, Vm, refused};
 /// A one-off grant for `host` to run `command`, and its id.
 fn one_off(owner: &Identity, host: &str, command: &str) -> (Selector, Digest) {
     let request = ContainerRequest { args: vec![command.into()], ..ContainerRequest::default() };
-    let made = owner.one_off_on(&host.parse().unwrap(), [].into_iter().collect(), request, None).unwrap();
+    let made = owner
+        .one_off_on(
+            Some(&host.parse().unwrap()),
+            &Default::default(),
+            [].into_iter().collect(),
+            request,
+            None,
+        )
+        .unwrap();
     let Some(Choice::OneOff(grant)) = &made.selector.choice else { panic!("a stored grant") };
     let id = Policy::open(&owner.credential.domain, grant).unwrap().id();
     (made.selector, id)
@@ -78,4 +86,26 @@ async fn the_frames_are_the_owners_and_never_go_back_to_the_card() {
     refused(vm.as_host().await.open(frames.clone()).await, Code::NotGranted, "only the VM's owner");
     owner.open(frames).await.unwrap();
     refused(owner.call(Call::Configure(Configure::default())).await, Code::OutOfOrder, "another card");
+}
+
+#[tokio::test]
+async fn the_hosts_address_is_none_of_the_sandboxs_own() {
+    let scene = Scene::new().await;
+    let vm = bound(&scene, &scene.alice, one_off(&scene.alice, "one", "a").0).await.unwrap();
+    let mut owner = vm.over_tls(&scene.alice.credential, true).await;
+    let addresses = vec![Prefix { address: vec![172, 17, 0, 2], length: 16 }];
+    let with = |address: [u8; 4], tunnelled| {
+        let interfaces = vec![Interface { addresses: addresses.clone(), ..Interface::default() }];
+        Call::Configure(Configure {
+            tunnelled,
+            interfaces,
+            host_address: address.into(),
+            ..Configure::default()
+        })
+    };
+    refused(owner.call(with([172, 17, 9, 9], true)).await, Code::NotGranted, "own networks");
+    refused(owner.call(with([127, 0, 0, 1], true)).await, Code::Malformed, "cannot be");
+    refused(owner.call(with([172, 18, 0, 2], false)).await, Code::Malformed, "cannot be");
+    owner.call(with([172, 18, 0, 2], true)).await.unwrap();
+    refused(owner.call(with([172, 18, 0, 3], true)).await, Code::OutOfOrder, "another card");
 }

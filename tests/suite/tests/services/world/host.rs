@@ -10,14 +10,14 @@ use tcx_pki::{Credential, Digest, Domain, Result, Role, Secret, statements::Vouc
 use tcx_proto::{
     Reply,
     common::{self, Empty, Nonce, Signed, Version},
-    deploy::{RootVmRequest, deploy_client::DeployClient},
+    deploy::{Holders, NameQuery, RootVmRequest, deploy_client::DeployClient, directory_server},
     guest_host::{KeyId, LaunchData, Progress, guest_host_server},
     ports::HostPort,
     reply,
 };
 use tcx_root_vm::RootVm;
 use tcx_sim::Chip;
-use tcx_transport::{Io, ask, serve};
+use tcx_transport::{Io, ask, either, serve};
 use tokio::{io::DuplexStream, net::TcpStream};
 use tonic::Request;
 
@@ -57,7 +57,9 @@ pub struct Relays {
     pub credential: Credential,
     /// In place of the processor's own.
     pub crl: Option<Vec<u8>>,
-    deploy: Deploy,
+    /// A question to look up in place of every other.
+    pub other_name: Option<NameQuery>,
+    pub deploy: Deploy,
 }
 
 impl Host {
@@ -74,6 +76,7 @@ impl Host {
             stale_time: None,
             credential: identity.credential.clone(),
             crl: None,
+            other_name: None,
             deploy: Deploy::connect(&world.address, &identity.credential).await.unwrap(),
         };
         let root_vm = Launch::new(&chip, ROOT_VM, relays.clone()).root_vm().await?;
@@ -165,7 +168,14 @@ impl tcx_guest::Host for Relays {
                 return Ok(Box::new(stream));
             }
             (HostPort::Upstream, Upstream::Server(server)) => server(far),
-            _ => drop(tokio::spawn(serve(far, guest_host_server::GuestHostServer::new(self.clone()), None))),
+            _ => {
+                let directory = directory_server::DirectoryServer::new(self.clone());
+                tokio::spawn(serve(
+                    far,
+                    either(directory, guest_host_server::GuestHostServer::new(self.clone())),
+                    None,
+                ));
+            }
         }
         Ok(Box::new(near))
     }
@@ -206,5 +216,20 @@ impl guest_host_server::GuestHost for Relays {
 
     async fn report(&self, _: Request<Progress>) -> Reply<Empty> {
         reply(Ok(Empty {}))
+    }
+}
+
+#[async_trait]
+impl directory_server::Directory for Relays {
+    async fn root_vms(&self, request: Request<Empty>) -> Reply<Signed> {
+        self.deploy.directory.clone().root_vms(request.into_inner()).await
+    }
+
+    async fn register(&self, request: Request<Signed>) -> Reply<Empty> {
+        self.deploy.directory.clone().register(request.into_inner()).await
+    }
+
+    async fn look_up(&self, request: Request<NameQuery>) -> Reply<Holders> {
+        self.deploy.directory.clone().look_up(self.other_name.clone().unwrap_or(request.into_inner())).await
     }
 }

@@ -1,18 +1,24 @@
 //! In place of the guest's kernel: it records what the agent asks of it.
 
 use std::{
-    io::Cursor,
+    io::{self, Cursor},
+    net::SocketAddr,
     sync::{Arc, Mutex},
     time::Duration,
 };
 
 use async_trait::async_trait;
-use tcx_agent::{Image, Machine, Pipes, Process};
+use tcx_agent::{Diverted, Image, Machine, Pipes, Process};
 use tcx_pki::{Digest, Result, Secret};
-use tcx_policy::Plan;
+use tcx_policy::{Plan, network::Network};
 use tcx_proto::agent::{Configure, Fill, Limits, Usage};
 use tcx_transport::Io;
-use tokio::io::DuplexStream;
+use tokio::{
+    io::DuplexStream,
+    net::{TcpListener, TcpStream, UnixListener},
+};
+
+use super::wires::Wires;
 
 #[derive(Clone, Default)]
 pub struct Recorder {
@@ -22,6 +28,7 @@ pub struct Recorder {
     starved: Arc<Mutex<Vec<usize>>>,
     /// Which of them this is, as a process.
     container: usize,
+    pub wires: Arc<Wires>,
 }
 
 impl Recorder {
@@ -85,6 +92,26 @@ impl Machine for Recorder {
 
     async fn frames(&self) -> Result<DuplexStream> {
         self.note("frames").map(|()| tokio::io::duplex(1).0)
+    }
+
+    async fn divert(&self, network: &Network) -> Result<Diverted> {
+        Ok(self.wires.divert(network).await)
+    }
+
+    fn channel_socket(&self) -> Result<UnixListener> {
+        Ok(self.wires.channel_socket())
+    }
+
+    fn listen(&self, at: SocketAddr) -> Result<TcpListener> {
+        Ok(self.wires.listen(at.port()))
+    }
+
+    async fn dial(&self, to: SocketAddr) -> io::Result<TcpStream> {
+        self.wires.dial(to).await
+    }
+
+    async fn deliver(&self, to: SocketAddr) -> io::Result<TcpStream> {
+        TcpStream::connect(self.wires.app(to.port())).await
     }
 
     async fn configure(&self, _: &Configure) -> Result<()> {

@@ -4,6 +4,8 @@ mod host;
 mod machine;
 pub mod pod;
 mod vm;
+mod wires;
+pub mod workload;
 
 use std::{
     fmt::Debug,
@@ -150,6 +152,7 @@ impl Image {
             logs: Logs::Host,
             hosts: None,
             max_binds: None,
+            network: Default::default(),
             pod: None,
         }
     }

@@ -1,0 +1,54 @@
+//! From the command line to what a grant says of the network. A pod's annotations say the same.
+
+use anyhow::{Context, Result};
+use tcx_policy::network::Network;
+
+const HEADING: &str =
+    "Channels and ports (a PEER is NAME, *, grant:ID or image:ID, after OWNER/ if it is another's)";
+
+#[derive(clap::Args)]
+#[group(id = "network")]
+pub struct Options {
+    /// What its peers know it as
+    #[arg(long, help_heading = HEADING)]
+    name: Vec<String>,
+    /// Give it the socket for channels, in /run/tcx
+    #[arg(long, help_heading = HEADING)]
+    channels: bool,
+    /// Take only mutual TLS at this port, from these peers, and unwrap it
+    #[arg(long, value_name = "PORT=PEER,...", help_heading = HEADING)]
+    wrap: Vec<String>,
+    /// Wrap all its connections to this port in mutual TLS, and require one of these peers
+    #[arg(long, value_name = "PORT[:THEIR-PORT]=PEER,...", help_heading = HEADING)]
+    wrap_out: Vec<String>,
+    /// Let anyone learn the status of this GET request to a wrapped port
+    #[arg(long, value_name = "PORT=/PATH", help_heading = HEADING)]
+    probe: Vec<String>,
+    /// Let `tcx-host proxy` connect to this port of its loopback
+    #[arg(long, value_name = "PORT", help_heading = HEADING)]
+    proxy_in: Vec<String>,
+    /// Let `tcx-host proxy` answer at this port of its loopback
+    #[arg(long, value_name = "PORT", help_heading = HEADING)]
+    proxy_out: Vec<String>,
+}
+
+impl Options {
+    pub fn terms(&self) -> Result<Network> {
+        let mut network = Network { channels: self.channels, ..Network::default() };
+        for (key, values) in [
+            ("name", &self.name),
+            ("wrap", &self.wrap),
+            ("wrap-out", &self.wrap_out),
+            ("probe", &self.probe),
+            ("proxy-in", &self.proxy_in),
+            ("proxy-out", &self.proxy_out),
+        ] {
+            values
+                .iter()
+                .try_for_each(|value| network.add(key, value))
+                .with_context(|| format!("--{key}"))?;
+        }
+        network.validate()?;
+        Ok(network)
+    }
+}

@@ -1,0 +1,40 @@
+//! What a grant says of the network.
+
+use tcx_pki::Name;
+use tcx_policy::network::{Network, Outbound, TCP_PROBE};
+
+use super::{Section, listed};
+
+pub fn explain(network: &Network, owner: &Name, all: &mut Section) {
+    let Network { names, channels, inbound, outbound, probes, proxy_in, proxy_out } = network;
+    if !names.is_empty() {
+        all.fact(format!(
+            "Its peers know it as {}.",
+            listed(names.iter().map(|name| format!("{owner}/{name}")))
+        ));
+    }
+    if *channels {
+        all.fact("Its containers can open and take channels in its name.");
+    }
+    for (port, peers) in inbound {
+        all.fact(format!("Its port {port} takes only mutual TLS, from {}.", peers.describe(owner)));
+    }
+    for (dialled, Outbound { to, port }) in outbound {
+        all.fact(format!(
+            "Its connections to port {dialled} go in mutual TLS, to port {port} of {}.",
+            to.describe(owner)
+        ));
+    }
+    for (port, path) in probes.iter().flat_map(|(port, paths)| paths.keys().map(move |path| (port, path))) {
+        all.host(match path.as_str() {
+            TCP_PROBE => format!("learn whether port {port} takes connections"),
+            _ => format!("have GET {path} sent to port {port} at any time, and learn its status"),
+        });
+    }
+    if !proxy_in.is_empty() {
+        all.host(format!("connect to these ports of the loopback: {}", listed(proxy_in)));
+    }
+    if !proxy_out.is_empty() {
+        all.host(format!("answer at these ports of the loopback: {}", listed(proxy_out)));
+    }
+}
