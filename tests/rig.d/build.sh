@@ -15,6 +15,15 @@ build_parts() {
     [[ ${TCX_RIG_COMPOSE:-${TCX_FULL:-}} != 1 ]] || add_compose
     [[ $TCX_RIG_PODS != k8s ]] || add_programs kubernetes
     [[ ${TCX_RIG_NO_TCX:-} == 1 ]] || build_tcx
+    [[ -z $TCX_RIG_REMOTE ]] || add_channel_programs
+}
+
+# Redis's root, and the examples of channels, for the images of tests/remote.
+add_channel_programs() {
+    TCX_RIG_REDIS=$(debian redis extract redis-server)
+    export TCX_RIG_REDIS
+    add_programs go_example
+    add_program "$RIG_TARGET/x86_64-unknown-linux-gnu/debug/examples/greet"
 }
 
 # `docker compose`, and the roots of the images that examples/compose is built on.
@@ -40,7 +49,7 @@ build_tcx() {
     local built=$RIG_TARGET/x86_64-unknown-linux-gnu/debug name debug=() suffix=
     if [[ ${TCX_RIG_NO_BUILD:-} != 1 ]]; then
         as_invoker env --chdir="$TCX_CHECKOUT" CARGO_TARGET_DIR="$RIG_TARGET" \
-            cargo build --workspace --bins
+            cargo build --workspace --bins --examples
     fi
     for name in tcx tcx-deploy tcx-host containerd-shim-tcx-v2 tcx-{agent,root-vm}{,-sim}; do
         [[ -x $built/$name ]] || die "$built/$name is missing: run cargo build --workspace --bins"

@@ -35,6 +35,19 @@ build_containerd() (
     install "$work"/* "$1"
 )
 
+# Prints a directory that holds greet-go.
+go_example() {
+    cached go-example "$(content_key "$TCX_CHECKOUT"/go/{go.mod,channel/*.go,examples/greet/*.go})" "the Go example" build_go_example
+}
+
+build_go_example() (
+    go=$(find_go)
+    work=$(as_invoker mktemp -d)
+    trap 'remove_tree "$work"' EXIT
+    as_invoker env --chdir="$TCX_CHECKOUT/go" CGO_ENABLED=0 "$go" build -buildvcs=false -ldflags=-s -o "$work/greet-go" ./examples/greet
+    install "$work/greet-go" "$1"
+)
+
 # Prints a directory that holds etcd, kubectl and Kubernetes' daemons.
 kubernetes() {
     cached kubernetes "$(echo "${KUBERNETES_PACKAGES[*]} $(declare -f install_kubernetes)" | text_key)" \

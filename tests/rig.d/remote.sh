@@ -10,6 +10,8 @@ start_remote_hosts() {
     ip link add hosts type bridge
     ip address add "$TENANT_ADDRESS/24" dev hosts
     ip link set hosts up
+    # Docker would drop what passes between them.
+    iptables --wait --insert FORWARD --in-interface hosts --out-interface hosts --jump ACCEPT
     start_domain deploy 7443 "$TENANT_ADDRESS"
     for host in "${RIG_HOSTS[@]}"; do
         number=$((number + 1))

@@ -1,0 +1,3 @@
+module tcx
+
+go 1.21
