@@ -23,6 +23,12 @@ sealed() {
 # logged CONTAINER TEXT
 logged() { [[ $(docker logs "$1" 2>&1) == *"$2"* ]]; }
 
+# address_of CONTAINER
+address_of() { docker inspect --format '{{range .NetworkSettings.Networks}}{{.IPAddress}}{{end}}' "$1"; }
+
+# has_failed CONTAINER TEXT: `tcx channels` says so.
+has_failed() { tcx channels --json "$1" 2>/dev/null | jq --raw-output '.failed[].message' | grep -qF -- "$2"; }
+
 # How many binds the Deploy Service has committed. Keys leave it in no other way.
 binds() { tcx-deploy audit | awk '$3 == "bind" { count++ } END { print count + 0 }'; }
 
