@@ -32,7 +32,7 @@ use tcx_transport::{Io, deadline, stream::Endpoint};
 use tokio::{
     io::copy_bidirectional_with_sizes,
     net::{TcpListener, TcpStream},
-    sync::Semaphore,
+    sync::{Semaphore, watch},
 };
 
 use self::{ledger::Ledger, names::Names, standing::Standing};
@@ -49,6 +49,8 @@ const BUFFER: usize = 16 * 1024;
 const KEEP_ALIVE: Duration = Duration::from_secs(30);
 /// Shorter than the deadline of the call that waits for it.
 const PROXY_WAIT: Duration = Duration::from_secs(20);
+/// For a connection that the kernel has, and the agent has yet to accept.
+const ACCEPT_LAG: Duration = Duration::from_millis(20);
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
 pub(crate) struct Channels {
@@ -63,6 +65,8 @@ pub(crate) struct Channels {
     ledger: Ledger,
     strangers: Arc<Semaphore>,
     open: Semaphore,
+    /// Each connection that may hold a container's data has a receiver.
+    busy: watch::Sender<()>,
     /// The ports of the loopback at which the host answers.
     proxied: BTreeMap<u16, TcpListener>,
 }
@@ -93,6 +97,7 @@ impl Channels {
             ledger: Ledger::default(),
             strangers: Arc::new(Semaphore::new(MAX_STRANGERS)),
             open: Semaphore::new(MAX_OPEN),
+            busy: watch::Sender::new(()),
             proxied,
         });
         let Self { machine, network, .. } = &*channels;
@@ -119,6 +124,14 @@ impl Channels {
         self.ledger.list()
     }
 
+    /// Waits, for up to `limit`, until what the containers wrote has been passed on.
+    pub async fn drain(&self, limit: Duration) {
+        if !self.network.outbound.is_empty() {
+            tokio::time::sleep(ACCEPT_LAG).await;
+        }
+        let _ = tokio::time::timeout(limit, self.busy.closed()).await;
+    }
+
     /// The next connection for the host's proxy.
     pub async fn accept(&self, _: Allowed, port: u16) -> Result<Endpoint> {
         let listener = tcx_proto::required(self.proxied.get(&port), "listener")?;
@@ -134,6 +147,7 @@ impl Channels {
                 .open
                 .try_acquire()
                 .map_err(|_| refusal!(OverQuota, "the VM has {MAX_OPEN} channels open"))?;
+            let _busy = self.busy.subscribe();
             let _entry = self.ledger.open(self.guest.clock.now(), place, &peer);
             tokio::select! {
                 biased;

@@ -120,10 +120,11 @@ impl Agent {
                 let allowed = allow(Action::Wait)?;
                 let (container, task) = self.task(session.as_ref(), &id)?;
                 let mut exit = task.wait(allowed).await;
-                if let (Ok(allowed), "") =
-                    (allow(Action::ReadMessage { container: &container.granted_as }), &*id.process)
-                {
-                    exit.message = container.message(allowed).await;
+                if id.process.is_empty() {
+                    sandbox.drain(&container).await;
+                    if let Ok(allowed) = allow(Action::ReadMessage { container: &container.granted_as }) {
+                        exit.message = container.message(allowed).await;
+                    }
                 }
                 return Ok(Some(Answer::Exit(exit)));
             }

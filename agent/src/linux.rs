@@ -166,17 +166,18 @@ impl Machine for Linux {
     }
 
     async fn divert(&self, rules: &Network) -> Result<Diverted> {
-        let [inbound, outbound] =
-            AGENT_PORTS.map(|port| sockets::listen_for_others(port).doing("listen for wrapped connections"));
-        let diverted = Diverted { inbound: inbound?, outbound: outbound? };
+        let listen =
+            |port, mark| sockets::listen_for_others(port, mark).doing("listen for wrapped connections");
+        let diverted = Diverted {
+            inbound: listen(AGENT_PORTS[0], 0)?,
+            outbound: listen(AGENT_PORTS[1], routing::INNER_MARK)?,
+        };
         let ports = [rules.inbound.keys().copied().collect(), rules.outbound.keys().copied().collect()];
         let link = lookup::attach([&diverted.inbound, &diverted.outbound], ports).doing("wrap its ports")?;
         self.diversion.get_or_init(|| link);
-        if !rules.outbound.is_empty() {
-            required(self.network.lock().await.as_mut(), "network")?
-                .divert(rules.outbound.keys().copied())
-                .await?;
-        }
+        required(self.network.lock().await.as_mut(), "network")?
+            .divert(rules.outbound.keys().copied())
+            .await?;
         Ok(diverted)
     }
 

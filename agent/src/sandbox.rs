@@ -1,6 +1,9 @@
 //! The VM's containers, and the order of the calls that change them.
 
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::{
+    sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, atomic::Ordering::Relaxed},
+    time::Duration,
+};
 
 use tcx_guest::Guest;
 use tcx_layer::Manifest;
@@ -24,6 +27,10 @@ use crate::{
     shares::{Shares, User},
     task::{Streams, Task},
 };
+
+/// Less than Docker waits for a container that it has killed.
+const DRAIN: Duration = Duration::from_secs(8);
+const DRAIN_WHEN_STOPPED: Duration = Duration::from_secs(2);
 
 pub(crate) struct Sandbox {
     pub machine: Arc<dyn Machine>,
@@ -156,6 +163,14 @@ impl Sandbox {
             .get()
             .ok_or_else(|| refusal!(OutOfOrder, "the sandbox does not have its network yet"))?
             .clone()
+    }
+
+    /// The VM may end as soon as its last container is known to have, and the agent may still hold its data.
+    pub async fn drain(&self, ended: &Container) {
+        let is_last = self.containers().all().iter().all(|other| other.first.process.status().is_some());
+        if let (true, Ok(channels)) = (is_last, self.channels()) {
+            channels.drain(if ended.is_signalled.load(Relaxed) { DRAIN_WHEN_STOPPED } else { DRAIN }).await;
+        }
     }
 
     /// One connection, which the caller must keep in being.

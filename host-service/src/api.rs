@@ -99,9 +99,9 @@ impl Api {
             if request.memory_mib == 0 { host.config.default_memory_mib } else { request.memory_mib };
         let size = Size { memory_mib, vcpus: request.vcpus.max(1) };
         if let Some((tenant, _)) = self.tenant()? {
+            let (host, turn) = (host.clone(), tenant.turn_to_boot().await?);
             // Its owner asks again after a broken connection. If it does not, the lease ends the VM.
-            let host = host.clone();
-            let vm = uninterrupted(async move { tenant.acquire(&host, request, size).await }).await?;
+            let vm = uninterrupted(async move { tenant.acquire(turn, &host, request, size).await }).await?;
             return Ok(as_owner_sees(vm.record()));
         }
         let lessee = match &self.caller {
@@ -177,15 +177,15 @@ impl host_server::Host for Api {
 
     async fn attach_disks(&self, request: Request<AttachDisksRequest>) -> Reply<Disks> {
         let request = request.into_inner();
-        let (tenant, vm) =
-            (self.tenant().map(|found| found.map(|(tenant, _)| tenant)), self.running(&request.id));
-        let attach = async move {
-            match (tenant?, vm?) {
-                (Some(tenant), vm) => tenant.attach_disks(&vm, request).await,
-                (None, vm) => vm.attach_disks(&request).await,
-            }
+        let attach = async {
+            let vm = self.running(&request.id)?;
+            let request = match self.tenant()? {
+                Some((tenant, _)) => tenant.find_disks(vm.clone(), request).await?,
+                None => request,
+            };
+            uninterrupted(async move { vm.attach_disks(&request).await }).await
         };
-        reply(uninterrupted(attach).await)
+        reply(attach.await)
     }
 
     async fn attach_network(&self, request: Request<AttachNetworkRequest>) -> Reply<Tap> {

@@ -1,6 +1,10 @@
 //! A sandbox's VM: the Host Service's calls about it, and its agent's.
 
-use std::{path::Path, time::Duration};
+use std::{
+    path::Path,
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    time::{Duration, Instant},
+};
 
 use anyhow::{Context, Result, bail, ensure};
 use tcx_client::{Agent, Identity, Route, host::Host};
@@ -34,6 +38,7 @@ pub struct Vm {
     host: Host,
     agent: Agent,
     sizes: Sizes,
+    is_trusted: AtomicBool,
     end: watch::Receiver<Option<Refusal>>,
     _watcher: JoinSet<()>,
 }
@@ -108,6 +113,7 @@ impl Vm {
             host: host.clone(),
             agent,
             sizes: Sizes { memory_mib: acquired.memory_mib, vcpus: acquired.vcpus, ..sizes },
+            is_trusted: (!is_remote).into(),
             end,
             _watcher: watcher,
         })
@@ -131,7 +137,7 @@ impl Vm {
 
     /// The id of its key. Only an owner learns it.
     pub async fn key(&self) -> Result<Digest> {
-        self.agent.peer().await?.context("the shim does not call as an owner")
+        self.retry(|| self.agent.peer()).await?.context("the shim does not call as an owner")
     }
 
     /// Before anything secret is sent to a VM on another machine.
@@ -141,7 +147,14 @@ impl Vm {
             owner.confirm_bind(route.dial(true).await?, &owner.deploy().await?, key, grant).await
         };
         let confirmed = tokio::time::timeout(AGENT_TIMEOUT, self.persist(confirm)).await;
-        confirmed.context("cannot reach the VM or the Deploy Service, to verify the VM")?
+        confirmed.context("cannot reach the VM or the Deploy Service, to verify the VM")??;
+        self.is_trusted.store(true, Relaxed);
+        Ok(())
+    }
+
+    /// Whether it may be sent a secret.
+    pub fn is_trusted(&self) -> bool {
+        self.is_trusted.load(Relaxed)
     }
 
     /// The writable disk comes with the first layers.
@@ -196,7 +209,12 @@ impl Vm {
 
     /// A call to the agent, for which somebody is waiting.
     pub async fn call(&self, call: Call) -> Result<Option<Answer>> {
-        self.unless_ended(deadline(AGENT_TIMEOUT, "the VM's agent", self.agent.call(call))).await
+        self.unless_ended(deadline(
+            AGENT_TIMEOUT,
+            "the VM's agent",
+            self.retry(|| self.agent.call(call.clone())),
+        ))
+        .await
     }
 
     /// One that is made however long the agent is out of reach.
@@ -235,6 +253,26 @@ impl Vm {
         reason
             .unwrap_or_else(|| Refusal::new(Code::Internal, "the shim lost sight of it"))
             .context("the VM ended")
+    }
+
+    /// A remote host gets as long to come back as in [`remote::call`].
+    async fn retry<T, F: Future<Output = tcx_pki::Result<T>>>(
+        &self,
+        attempt: impl Fn() -> F,
+    ) -> tcx_pki::Result<T> {
+        let began = Instant::now();
+        loop {
+            match attempt().await {
+                Err(refusal)
+                    if refusal.code == Code::Unavailable
+                        && self.is_remote()
+                        && began.elapsed() < remote::PATIENCE =>
+                {
+                    tokio::time::sleep(RETRY_PAUSE).await
+                }
+                result => return result,
+            }
+        }
     }
 
     /// For as long as the VM lives, a container outlasts any outage between it and the shim.

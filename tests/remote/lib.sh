@@ -36,19 +36,6 @@ as_owner() (
     "${@:2}"
 )
 
-# image_of NAME PROGRAM...: busybox with the directory NAME, and with these in /bin and the libraries that they link.
-image_of() {
-    local program
-    mkdir -p "$1/bin"
-    for program in "${@:2}"; do
-        cp "$program" "$1/bin"
-        ldd "$program" 2>/dev/null | sed -nE 's|^\s*(\S+ => )?(/\S+) .*|\2|p' | while read -r library; do
-            install -D "$library" "$1${library#"$TCX_RIG_REDIS"}"
-        done || true
-    done
-    docker build --quiet --tag "$1" --file - "$1" <<<$'FROM busybox\nCOPY . /' &>/dev/null
-}
-
 clear_suite() {
     ip link set host master hosts
     tc qdisc del dev host root 2>/dev/null || true

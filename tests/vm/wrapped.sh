@@ -38,3 +38,38 @@ test_a_granted_server_is_reached_only_through_the_wrapping() {
     exits 1 grep -q secret heard
     has_failed client 'no VM of this domain answers there'
 }
+
+full_no_change_of_the_network_lets_plain_text_out() {
+    local capture
+    docker network create --ipv6 --subnet fd00:7::/64 wrapped >/dev/null
+    docker network create --subnet 192.0.2.0/24 later >/dev/null
+    trap 'docker rm --force server client >/dev/null; docker network rm wrapped later' EXIT
+    image_of socat /usr/bin/socat
+    python3 "$TCX_CHECKOUT/tests/remote/capture.py" >wire &
+    capture=$!
+    docker run -d --name server --runtime tcx --network wrapped --ip6 fd00:7::7 --annotation io.tcx.wrap='84=* 85=*' socat sh -c \
+        'socat -u tcp6-listen:85,bind=[fd00:7::7],fork - & socat tcp-listen:84,fork system:"while echo ticking; do sleep 0.2; done"'
+    docker run -d --name client --runtime tcx --network wrapped --cap-add NET_ADMIN --annotation io.tcx.wrap-out='83=* 84=* 85=*' socat sh -c \
+        'ip address add 10.9.9.9/32 dev eth0; until socat -u tcp:server:84,bind=10.9.9.9 -; do sleep 1; done'
+
+    # The address to which the agent passes the server's words goes.
+    eventually logged client ticking
+    docker exec client ip address del 10.9.9.9/32 dev eth0
+    sleep 3
+
+    # A socket is bound to an interface that came later.
+    docker network connect later client
+    eventually docker exec client sh -c 'ip route | grep -q eth1'
+    socat -u tcp-listen:83,reuseaddr create:heard &
+    exits 1 docker exec client sh -c 'echo ticking | socat -u - tcp:192.0.2.1:83,so-bindtodevice=eth1,connect-timeout=5'
+    kill $!
+
+    # One that writes and exits is heard, by a server that has only its IPv6 address.
+    run --network wrapped --annotation io.tcx.wrap-out='85=*' socat sh -c 'seq 20000 | socat -u - tcp:[fd00:7::7]:85'
+    eventually logged server 20000
+
+    docker exec client ping -c 1 -W 20 -p 67 192.0.2.1
+    kill "$capture"
+    grep -q gggggggg wire
+    exits 1 grep -q ticking wire
+}

@@ -60,7 +60,7 @@ impl Channels {
     /// Nothing is read from the container until the peer is known.
     async fn outbound(self: Arc<Self>, own: TcpStream) {
         let Ok(to) = destination(&own) else { return };
-        let place = format!("out {}", to.port());
+        let (place, _busy) = (format!("out {}", to.port()), self.busy.subscribe());
         match in_time("the peer", self.reach(to)).await {
             Ok(link) => self.carry(&place, link, own).await,
             Err(refusal) => {

@@ -82,12 +82,19 @@ impl Network {
     }
 
     /// Brings the containers' connections to these ports back in at the loopback.
-    pub async fn divert(&mut self, ports: impl Iterator<Item = u16>) -> Result<()> {
+    pub async fn divert(&mut self, ports: impl ExactSizeIterator<Item = u16>) -> Result<()> {
+        self.routing.confine().await.doing("route its wrapped ports")?;
+        if ports.len() == 0 {
+            return Ok(());
+        }
         // The kernel checks a packet's source by routing an answer to it, which these rules would make local.
         set("ipv4/conf/all/accept_local", true)?;
         self.routing.divert(ports).await.doing("route its wrapped ports")?;
         self.is_diverting = true;
-        self.hold_back().await
+        for index in self.present.values().map(|(index, _)| *index).chain(self.exposed).collect::<Vec<_>>() {
+            self.hold_back(index).await?;
+        }
+        Ok(())
     }
 
     /// Puts the card to use, for this address alone.
@@ -111,9 +118,8 @@ impl Network {
         Ok(())
     }
 
-    async fn hold_back(&self) -> Result<()> {
-        let interfaces = self.present.values().map(|(index, _)| *index).chain(self.exposed);
-        for index in interfaces.filter(|_| self.is_diverting).collect::<Vec<_>>() {
+    async fn hold_back(&self, index: u32) -> Result<()> {
+        if self.is_diverting {
             self.routing.hold_back(index).await.doing("route its wrapped ports")?;
         }
         Ok(())
@@ -122,8 +128,14 @@ impl Network {
     /// Changes only what differs, so connections and the container's own changes are left alone.
     pub async fn apply(&mut self, wanted: &[Interface]) -> Result<()> {
         for (name, (index, present)) in self.present.clone() {
-            let is_same =
-                |new: &&Interface| (&new.name, &new.mac, new.mtu) == (&name, &present.mac, present.mtu);
+            // One that lost its last address would be up, and no longer held back.
+            let is_whole = |new: &Interface| {
+                let mut addresses = present.addresses.iter().filter(|old| old.address.len() == 4);
+                !self.is_diverting || addresses.all(|old| new.addresses.contains(old))
+            };
+            let is_same = |new: &&Interface| {
+                (&new.name, &new.mac, new.mtu) == (&name, &present.mac, present.mtu) && is_whole(new)
+            };
             // The container may have removed any of these itself.
             match wanted.iter().find(is_same) {
                 Some(new) => self.remove_surplus(index, &present, new).await?,
@@ -142,7 +154,7 @@ impl Network {
             self.fill(index, interface).await?;
             self.present.insert(interface.name.clone(), (index, interface.clone()));
         }
-        self.hold_back().await
+        Ok(())
     }
 
     async fn add(&mut self, Interface { name, mac, mtu, .. }: &Interface) -> Result<u32> {
@@ -167,6 +179,7 @@ impl Network {
         // Below IPv6's least MTU there is no such setting.
         let ipv6 = set(&format!("ipv6/conf/{name}/disable_ipv6"), *without_ipv6);
         ipv6.or_else(|failure| if *without_ipv6 { Ok(()) } else { Err(failure) })?;
+        self.hold_back(index).await?;
         let netlink = &self.sandbox;
         netlink
             .link()

@@ -1,13 +1,14 @@
 //! Routing rules: by port for wrapped connections, and by address for the host's own network.
 //!
-//! | Priority | For                                         | Then                        |
-//! | -------- | ------------------------------------------- | --------------------------- |
-//! | 10, 11   | A container's TCP to a wrapped port         | Back in at the loopback     |
-//! | 20, 21   | What comes from the host's network          | Only to the address there   |
-//! | 100      | The sandbox's own addresses                 | The kernel's local table    |
-//! | 1000     | What is from the address on that network    | Out through the card        |
-//! | 32766    | Anything else                               | The main table              |
-//! | 40000    | What has no other route                     | Out through the card        |
+//! | Priority | For                                            | Then                        |
+//! | -------- | ---------------------------------------------- | --------------------------- |
+//! | 5, 6     | The agent's plain side of a wrapped connection | The local table, or nowhere |
+//! | 10, 11   | A container's TCP to a wrapped port            | Back in at the loopback     |
+//! | 20, 21   | What comes from the host's network             | Only to the address there   |
+//! | 100      | The sandbox's own addresses                    | The kernel's local table    |
+//! | 1000     | What is from the address on that network       | Out through the card        |
+//! | 32766    | Anything else                                  | The main table              |
+//! | 40000    | What has no other route                        | Out through the card        |
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
@@ -23,6 +24,8 @@ use tcx_proto::ports::HOST_GATEWAY;
 
 /// On the agent's own connections, which no rule diverts.
 pub const AGENTS_MARK: u32 = 1 << 30;
+/// On those of its sockets that face a container.
+pub const INNER_MARK: u32 = 1 << 29;
 
 const DIVERTED: u8 = 100;
 const HOSTS: u8 = 101;
@@ -38,6 +41,16 @@ pub struct Routing {
 impl Routing {
     pub fn new(netlink: Handle) -> Self {
         Self { netlink, has_room: false }
+    }
+
+    /// The host can take away a container's address, and what is sent there would then leave in the clear.
+    pub async fn confine(&self) -> Result<(), Error> {
+        let matches = [RuleAttribute::FwMark(INNER_MARK), RuleAttribute::FwMask(INNER_MARK)];
+        for family in FAMILIES {
+            self.add(rule(family, 5, Some(LOCAL), &matches)).await?;
+            self.add(rule(family, 6, None, &matches)).await?;
+        }
+        Ok(())
     }
 
     pub async fn divert(&mut self, ports: impl Iterator<Item = u16>) -> Result<(), Error> {
@@ -73,6 +86,7 @@ impl Routing {
 
     /// A socket that is bound to an interface finds no route through another, and IPv4 then takes its
     /// peer to be on the link. With this one, its connection to a wrapped port stays in the sandbox.
+    /// It can be added while the interface is down, and goes with the interface's last address.
     pub async fn hold_back(&self, interface: u32) -> Result<(), Error> {
         let route = RouteMessageBuilder::<Ipv4Addr>::new().table_id(DIVERTED.into()).kind(RouteType::Local);
         let route = route.scope(RouteScope::Host).output_interface(interface).priority(interface);

@@ -13,7 +13,7 @@ use std::{
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, socket_with};
 use tokio::net::{TcpListener, TcpSocket, TcpStream, UnixListener};
 
-use super::routing::AGENTS_MARK;
+use super::routing::{AGENTS_MARK, INNER_MARK};
 
 const BACKLOG: u16 = 1024;
 /// Where a wrapped connection comes from, as its server sees it.
@@ -24,22 +24,23 @@ pub fn listen(at: SocketAddr) -> io::Result<TcpListener> {
 }
 
 /// For connections of either family that are meant for any address.
-pub fn listen_for_others(port: u16) -> io::Result<TcpListener> {
-    let socket = TcpSocket::new_v6()?;
+pub fn listen_for_others(port: u16, mark: u32) -> io::Result<TcpListener> {
+    let at = (AGENT.to_ipv6_mapped(), port).into();
+    let socket = marked(at, mark)?;
     set(&socket, libc::SOL_IP, libc::IP_TRANSPARENT, 1)?;
-    listen_on(socket, (AGENT.to_ipv6_mapped(), port).into())
+    listen_on(socket, at)
 }
 
 /// Past the rules for wrapped ports.
 pub async fn dial(to: SocketAddr) -> io::Result<TcpStream> {
-    marked(to)?.connect(to).await
+    marked(to, AGENTS_MARK)?.connect(to).await
 }
 
 /// To the container's own listener for `to`, which may be on the loopback alone.
 pub async fn deliver(to: SocketAddr) -> io::Result<TcpStream> {
     let connect = async |ip: IpAddr| {
         let (socket, from) = (
-            marked((ip, 0).into())?,
+            marked((ip, 0).into(), INNER_MARK)?,
             if ip.is_ipv4() { AGENT.into() } else { IpAddr::from(Ipv6Addr::LOCALHOST) },
         );
         socket.bind((from, 0).into())?;
@@ -73,9 +74,9 @@ fn listen_on(socket: TcpSocket, at: SocketAddr) -> io::Result<TcpListener> {
     socket.listen(BACKLOG.into())
 }
 
-fn marked(to: SocketAddr) -> io::Result<TcpSocket> {
+fn marked(to: SocketAddr, mark: u32) -> io::Result<TcpSocket> {
     let socket = socket_for(to)?;
-    set(&socket, libc::SOL_SOCKET, libc::SO_MARK, AGENTS_MARK).map(|()| socket)
+    set(&socket, libc::SOL_SOCKET, libc::SO_MARK, mark).map(|()| socket)
 }
 
 fn socket_for(address: SocketAddr) -> io::Result<TcpSocket> {

@@ -243,6 +243,13 @@ impl Terms {
 
     fn validate(&self) -> Result<()> {
         self.network.validate()?;
+        let mut forwards = self.pod.iter().flat_map(|pod| &pod.forwards);
+        if let Some(port) = forwards.find(|port| self.network.inbound.contains_key(port)) {
+            return Err(refusal!(
+                Malformed,
+                "port {port} is wrapped, and `--allow port/{port}` would let the host past that; use `tcx port-forward`"
+            ));
+        }
         // The agent tells its own connections from the network's by their loopback address.
         let mut sysctls = self.containers.iter().flat_map(|container| container.sysctls.keys());
         require!(

@@ -109,7 +109,8 @@ impl Network {
             return Err(refusal!(Malformed, "port {port} cannot be wrapped or proxied; choose another"));
         }
         let mut proxied = self.proxy_in.iter().chain(&self.proxy_out);
-        if let Some(port) = proxied.find(|port| self.inbound.contains_key(port)) {
+        let dialled = || self.proxy_out.iter().find(|port| self.outbound.contains_key(port));
+        if let Some(port) = proxied.find(|port| self.inbound.contains_key(port)).or_else(dialled) {
             return Err(refusal!(
                 Malformed,
                 "port {port} is wrapped, and proxying it would let the host past that; choose one"

@@ -64,6 +64,7 @@ fn mistakes_and_ways_around_a_wrapped_port_are_refused() {
         (&[("probe", "80=/up")], "is not wrapped"),
         (&[wrapped, ("probe", "80=up")], "begin it with"),
         (&[wrapped, ("proxy-in", "80")], "let the host past"),
+        (&[("wrap-out", "80=*"), ("proxy-out", "80")], "let the host past"),
         (&[("proxy-in", "80"), ("proxy-out", "80")], "both in and out"),
     ] {
         assert!(network(rules).is_err_and(|refusal| refusal.message.contains(words)), "{rules:?}");
@@ -74,7 +75,11 @@ fn mistakes_and_ways_around_a_wrapped_port_are_refused() {
     let sysctls = [("net.ipv4.conf.eth0.route_localnet".into(), "1".into())].into();
     let container = ContainerGrant { sysctls, ..ContainerGrant::new(Digest([1; 32])) };
     assert!(Grant::new(&terms(Network::default(), container.clone()), None).is_ok());
-    assert!(Grant::new(&terms(probed, container), None).is_err());
+    assert!(Grant::new(&terms(probed.clone(), container), None).is_err());
+
+    let pod = Some(tcx_policy::pod::Pod { forwards: [80].into(), is_open: false });
+    let forwarded = Terms { pod, ..terms(probed, ContainerGrant::new(Digest([1; 32]))) };
+    assert!(Grant::new(&forwarded, None).is_err_and(|refusal| refusal.message.contains("--allow port/80")));
 }
 
 #[test]

@@ -12,10 +12,7 @@ use tcx_proto::{
 use tonic::{Request, Streaming};
 
 use super::{Api, next};
-use crate::{
-    error::During,
-    tenants::{Tenant, Terms},
-};
+use crate::tenants::{Tenant, Terms};
 
 #[tonic::async_trait]
 impl Tenancy for Api {
@@ -33,10 +30,8 @@ impl Tenancy for Api {
 
     async fn discard(&self, request: Request<DiskName>) -> Reply<Empty> {
         let discard = async {
-            let tenant = self.as_tenant()?.0;
-            blocking(move || tenant.store.discard(&request.get_ref().name, || tenant.vms()))
-                .await
-                .map(|()| Empty {})
+            let (tenant, name) = (self.as_tenant()?.0, request.into_inner().name);
+            tenant.with_store(move |store, vms| store.discard(&name, vms)).await.map(|()| Empty {})
         };
         reply(discard.await)
     }
@@ -50,8 +45,8 @@ impl Tenancy for Api {
     }
 
     async fn get_quota(&self, _: Request<Empty>) -> Reply<Quota> {
-        let quota = |(tenant, terms): (Arc<Tenant>, &Terms)| {
-            let credential = &self.parts.host.credential;
+        let quota = async {
+            let ((tenant, terms), credential) = (self.as_tenant()?, &self.parts.host.credential);
             Ok(Quota {
                 host: credential
                     .domain
@@ -59,12 +54,12 @@ impl Tenancy for Api {
                     .subject
                     .name
                     .to_string(),
-                used: Some(tenant.used()?),
+                used: Some(tenant.used().await?),
                 limit: Some(terms.limit()),
                 lease_seconds: terms.lease.as_secs(),
             })
         };
-        reply(self.as_tenant().and_then(quota))
+        reply(quota.await)
     }
 }
 
@@ -75,14 +70,10 @@ impl Api {
 
     async fn take_pieces(&self, mut incoming: Streaming<Piece>) -> Result<Stored> {
         let (tenant, mut bytes) = (self.as_tenant()?.0, 0);
+        let _turn = tenant.turn_to_upload().await?;
         while let Some(piece) = next(&mut incoming, "the next piece").await? {
-            let tenant = tenant.clone();
-            bytes = blocking(move || tenant.store.put(&piece, || tenant.vms())).await?;
+            bytes = tenant.with_store(move |store, vms| store.put(&piece, vms)).await?;
         }
         Ok(Stored { bytes })
     }
-}
-
-async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
-    tokio::task::spawn_blocking(work).await.during("finish the call")?
 }

@@ -134,14 +134,22 @@ async fn an_owner_attaches_only_its_own_layers_and_sees_only_its_own_vms() {
     let (id, size) = (qualified(&alice, "a"), Size { memory_mib: 64, vcpus: 1 });
     let mut record = Record { lease, ..Record::new(host, &id, Guest::Agent, size, None) };
     record.labels.owner = "bob".into();
-    let vm = fleet.pretend(record);
+    let (vm, tenant) = (fleet.pretend(record), tenants.admit(&alice).unwrap().0);
     let layer = |path: &str| vec![Layer { digest: digest.clone(), path: path.into() }];
     for (request, code) in [
         (AttachDisksRequest { layers: layer(""), ..Default::default() }, Code::BadLayer),
         (AttachDisksRequest { layers: layer("/etc/passwd"), ..Default::default() }, Code::WrongRole),
         (AttachDisksRequest { writable_path: "/etc/passwd".into(), ..Default::default() }, Code::WrongRole),
     ] {
-        assert_eq!(tenants.admit(&alice).unwrap().0.attach_disks(&vm, request).await.unwrap_err().code, code);
+        assert_eq!(tenant.find_disks(vm.clone(), request).await.unwrap_err().code, code);
+    }
+    let disk = |writable_mib, name: &str| {
+        let request = AttachDisksRequest { writable_mib, kept_as: name.into(), ..Default::default() };
+        tenant.find_disks(vm.clone(), request)
+    };
+    assert_eq!(disk(64, "a").await.unwrap(), disk(64, "a").await.unwrap());
+    for (mib, name) in [(1024, "a"), (64, "b"), (64, "")] {
+        assert_eq!(disk(mib, name).await.unwrap_err().code, Code::OutOfOrder);
     }
 
     assert_eq!(ask("", scene.owner("alice").await.host.list(Empty {})).await.unwrap().vms[0].id, "a");
@@ -161,4 +169,28 @@ async fn an_owner_attaches_only_its_own_layers_and_sees_only_its_own_vms() {
         // Nothing would end this VM, so a release that reached it would never return.
         ask("", bob.host.release(VmId { id })).await.unwrap();
     }
+}
+
+#[tokio::test]
+async fn an_owner_that_has_used_its_turns_holds_up_only_itself() {
+    let scene = Scene::with("remote.vcpus = 0").await;
+    let tenant = scene.parts.tenants.admit(&"alice".parse().unwrap()).unwrap().0;
+    let mut turns = Vec::new();
+    for _ in 0..2 {
+        turns.push(tenant.turn_to_boot().await.unwrap());
+        turns.extend([tenant.turn_to_upload().await.unwrap(), tenant.turn_to_upload().await.unwrap()]);
+    }
+    let call = |mut client: Client| {
+        let request = AcquireRequest { id: "a".into(), ..AcquireRequest::default() };
+        let boot = async move { ask("", client.host.acquire(request)).await.unwrap_err().code };
+        let upload =
+            async move { ask("", client.tenancy.upload(futures_util::stream::empty())).await.unwrap() };
+        (tokio::spawn(boot), tokio::spawn(upload))
+    };
+    let (alices, bobs) = (call(scene.owner("alice").await), call(scene.owner("bob").await));
+    assert_eq!((bobs.0.await.unwrap(), bobs.1.await.unwrap().bytes), (Code::OverQuota, 0));
+    tokio::time::sleep(std::time::Duration::from_millis(100)).await;
+    assert!(!alices.0.is_finished() && !alices.1.is_finished());
+    turns.clear();
+    assert_eq!((alices.0.await.unwrap(), alices.1.await.unwrap().bytes), (Code::OverQuota, 0));
 }

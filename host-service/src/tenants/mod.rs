@@ -13,8 +13,8 @@ use std::{
 
 use serde::Deserialize;
 use tcx_pki::{Digest, Name, Result, refusal, require};
-use tcx_proto::host::{AcquireRequest, AttachDisksRequest, Disks, quota::Amounts};
-use tokio::sync::Semaphore;
+use tcx_proto::host::{AcquireRequest, AttachDisksRequest, quota::Amounts};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 pub use self::store::Store;
 use crate::{
@@ -28,6 +28,8 @@ use crate::{
 
 /// An owner's further starts wait, so that they take no other owner's turn.
 const BOOTS_AT_ONCE: usize = 2;
+/// Each holds a piece in memory.
+const UPLOADS_AT_ONCE: usize = 4;
 const MAX_ATTEMPT: usize = 32;
 
 /// `[remote]` in the configuration. The amounts are each owner's.
@@ -99,10 +101,16 @@ pub struct Tenants {
 
 pub struct Tenant {
     pub name: Name,
-    pub store: Store,
+    store: Store,
     fleet: Arc<Fleet>,
-    boots: Semaphore,
+    boots: Arc<Semaphore>,
+    uploads: Arc<Semaphore>,
+    /// So that an owner has one of the service's threads, however slow its disk.
+    files: Arc<Semaphore>,
 }
+
+/// One of the places that an owner has for some kind of work.
+pub type Turn = OwnedSemaphorePermit;
 
 impl Tenants {
     /// With those who have files here already.
@@ -157,7 +165,9 @@ impl Tenants {
             name: name.clone(),
             store,
             fleet: self.fleet.clone(),
-            boots: Semaphore::new(BOOTS_AT_ONCE),
+            boots: Semaphore::new(BOOTS_AT_ONCE).into(),
+            uploads: Semaphore::new(UPLOADS_AT_ONCE).into(),
+            files: Semaphore::new(1).into(),
         };
         Ok(known.entry(name.clone()).or_insert(Arc::new(tenant)).clone())
     }
@@ -168,7 +178,34 @@ impl Tenants {
 }
 
 impl Tenant {
-    pub async fn acquire(&self, host: &Host, request: AcquireRequest, size: Size) -> Result<Arc<Vm>> {
+    pub async fn turn_to_boot(&self) -> Result<Turn> {
+        turn(&self.boots).await
+    }
+
+    pub async fn turn_to_upload(&self) -> Result<Turn> {
+        turn(&self.uploads).await
+    }
+
+    /// `work` also gets what lists the owner's VMs.
+    pub async fn with_store<T: Send + 'static>(
+        self: &Arc<Self>,
+        work: impl FnOnce(&Store, &dyn Fn() -> Vec<Record>) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let (tenant, turn) = (self.clone(), turn(&self.files).await?);
+        let work = move || {
+            let _turn = turn;
+            work(&tenant.store, &|| tenant.vms())
+        };
+        tokio::task::spawn_blocking(work).await.during("finish the call")?
+    }
+
+    pub async fn acquire(
+        &self,
+        _turn: Turn,
+        host: &Host,
+        request: AcquireRequest,
+        size: Size,
+    ) -> Result<Arc<Vm>> {
         let terms = tcx_proto::required(host.config.remote.as_ref(), "terms")?;
         require!(
             request.cgroup.is_empty() && !request.end_with_caller && request.attempt.len() <= MAX_ATTEMPT,
@@ -178,7 +215,6 @@ impl Tenant {
         check_id(&request.id)?;
         let id = qualified(&self.name, &request.id);
         let lease = Lease { owner: self.name.clone(), id: request.id, attempt: hex::encode(request.attempt) };
-        let _turn = self.boots.acquire().await.during("wait for its turn to boot a VM")?;
         // An earlier run of the container, which its shim could not reach to release.
         if self.vms().iter().any(|earlier| earlier.id == id && earlier.lease.as_ref() != Some(&lease)) {
             self.fleet.release(&id).await;
@@ -191,31 +227,38 @@ impl Tenant {
         self.fleet.acquire(wanted, admit).await
     }
 
-    /// The request names only what is in this owner's store.
-    pub async fn attach_disks(&self, vm: &Vm, mut request: AttachDisksRequest) -> Result<Disks> {
+    /// Charges the writable disk, and fills in the paths. The request names only what is in this owner's store.
+    pub async fn find_disks(
+        self: &Arc<Self>,
+        vm: Arc<Vm>,
+        mut request: AttachDisksRequest,
+    ) -> Result<AttachDisksRequest> {
         require!(
             request.writable_path.is_empty() && request.layers.iter().all(|layer| layer.path.is_empty()),
             WrongRole,
             "only root on the host itself may name a path"
         );
-        for layer in &mut request.layers {
-            layer.path = self.store.layer(layer.digest.parse()?)?.display().to_string();
-        }
-        let record = vm.record();
-        if record.disk.is_none() {
-            let disk = self.store.open_disk(&request, vm, || self.vms())?;
+        self.with_store(move |store, vms| {
+            for layer in &mut request.layers {
+                layer.path = store.layer(layer.digest.parse()?)?.display().to_string();
+            }
+            let disk = store.open_disk(&request, &vm, vms)?;
             request.writable_path = disk.map(|path| path.display().to_string()).unwrap_or_default();
-        }
-        vm.attach_disks(&request).await
+            Ok(request)
+        })
+        .await
     }
 
-    pub fn used(&self) -> Result<Amounts> {
-        let vms = self.vms();
-        Ok(Amounts { disk_mib: self.store.used(&vms)?.div_ceil(1 << 20), ..running(&vms) })
+    pub async fn used(self: &Arc<Self>) -> Result<Amounts> {
+        self.with_store(|store, vms| {
+            let vms = vms();
+            Ok(Amounts { disk_mib: store.used(&vms)?.div_ceil(1 << 20), ..running(&vms) })
+        })
+        .await
     }
 
     /// Those that have not ended.
-    pub fn vms(&self) -> Vec<Record> {
+    fn vms(&self) -> Vec<Record> {
         self.fleet.live().into_iter().filter(|record| record.is_leased_to(&self.name)).collect()
     }
 }
@@ -223,6 +266,10 @@ impl Tenant {
 /// The id that the fleet has for an owner's VM. No owner can take or probe another's, or root's.
 pub fn qualified(owner: &Name, id: &str) -> String {
     format!("{id}.{:.32}", Digest::of(owner.as_str().as_bytes()).to_string())
+}
+
+async fn turn(places: &Arc<Semaphore>) -> Result<Turn> {
+    places.clone().acquire_owned().await.during("wait for its turn")
 }
 
 fn running(records: &[Record]) -> Amounts {

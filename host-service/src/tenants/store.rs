@@ -97,7 +97,8 @@ impl Store {
         touch(&path).map(|()| path).map_err(absent)
     }
 
-    /// Charges `vm`'s writable disk to the quota. Gives its path if it is one to keep.
+    /// Charges `vm`'s writable disk to the quota. Gives its path if it is one to keep. A repeat must ask for
+    /// the disk that was charged.
     pub fn open_disk(
         &self,
         request: &AttachDisksRequest,
@@ -112,6 +113,14 @@ impl Store {
         );
         let (_turn, bytes) = (self.turn(), writable_disk_bytes(u64::from(*mib) << 20));
         let (vms, path) = (vms(), (!name.is_empty()).then(|| self.disk(name)).transpose()?);
+        if let Some(charged) = vm.record().disk {
+            require!(
+                (&charged.kept_as, charged.bytes) == (name, bytes),
+                OutOfOrder,
+                "the VM has another disk"
+            );
+            return Ok(path);
+        }
         require_unused(name, &vms)?;
         let present = path.as_ref().and_then(|path| fs::metadata(path).ok());
         require!(

@@ -29,7 +29,7 @@ use crate::{
 /// In the bundle: the host's name, for whoever clears up.
 const RECORD: &str = "tcx-host";
 /// How long a start waits for a host that has gone silent.
-const PATIENCE: Duration = Duration::from_secs(120);
+pub const PATIENCE: Duration = Duration::from_secs(120);
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
 
 pub struct Remote {

@@ -9,7 +9,7 @@ use tcx_proto::host::{Piece, attach_disks_request::Layer, tenancy_client::Tenanc
 use super::{Remote, call};
 
 const PIECE: u64 = 256 << 10;
-/// The bytes of one call. Each has its own patience, so a slow upload survives any number of breaks.
+/// The bytes of one call.
 const STRETCH: u64 = 16 << 20;
 
 impl Remote {
@@ -34,7 +34,8 @@ impl Remote {
                 async move {
                     let stored = client.upload(stream::iter([question.clone()])).await?;
                     let from = stored.get_ref().bytes;
-                    if from >= size {
+                    // Progress renews the patience, so a slow upload survives any number of breaks.
+                    if Some(from) != reached {
                         return Ok(stored);
                     }
                     let offsets = (from..size.min(from + STRETCH)).step_by(PIECE as usize);

@@ -148,6 +148,9 @@ pub async fn bind(
     else {
         bail!("the VM's agent did not say what it was bound to");
     };
+    // First, as only this VM can now hand on the kept files. It is sent nothing secret.
+    vm.call(Call::AttachWritable(AttachWritable { lun, size_mib: vm.sizes().disk_mib })).await?;
+    disk.opened(bound.keeps_disk)?;
     if let (Some(remote), Some(Choice::OneOff(grant))) = (remote, &selector.choice) {
         vm.confirm_bind(&remote.owner, Policy::open(&remote.owner.credential.domain, grant)?.id()).await?;
         ensure!(
@@ -156,8 +159,6 @@ pub async fn bind(
             remote.name
         );
     }
-    vm.call(Call::AttachWritable(AttachWritable { lun, size_mib: vm.sizes().disk_mib })).await?;
-    disk.opened(bound.keeps_disk)?;
     // Whoever asks for a wrapped port must not get a plain one.
     ensure!(
         plan.network == Default::default() || bound.network == plan.network.id()?.0,
@@ -179,6 +180,7 @@ impl Workload {
 
     /// `create` has the rest of the call.
     pub async fn create(self, vm: &Vm, create: Create, plan: &Plan) -> Result<()> {
+        ensure!(vm.is_trusted(), "the shim has not verified the VM, and sends it no key");
         let (container, request) = (create.container.clone(), serde_json::to_vec(&self.request)?);
         vm.call(Call::Create(Create { manifest: self.manifest, key: self.key, request, ..create })).await?;
         if plan.limits != Limits::default() {

@@ -23,6 +23,19 @@ sealed() {
 # logged CONTAINER TEXT
 logged() { [[ $(docker logs "$1" 2>&1) == *"$2"* ]]; }
 
+# image_of NAME PROGRAM...: busybox with the directory NAME, and with these in /bin and the libraries that they link.
+image_of() {
+    local program
+    mkdir -p "$1/bin"
+    for program in "${@:2}"; do
+        cp "$program" "$1/bin"
+        ldd "$program" 2>/dev/null | sed -nE 's|^\s*(\S+ => )?(/\S+) .*|\2|p' | while read -r library; do
+            install -D "$library" "$1${library#"${TCX_RIG_REDIS:-}"}"
+        done || true
+    done
+    docker build --quiet --tag "$1" --file - "$1" <<<$'FROM busybox\nCOPY . /' &>/dev/null
+}
+
 # address_of CONTAINER
 address_of() { docker inspect --format '{{range .NetworkSettings.Networks}}{{.IPAddress}}{{end}}' "$1"; }
 
