@@ -23,6 +23,8 @@ use crate::trust::{ROOT_VM, root_vm};
 pub(crate) struct Binding {
     pub bound: Bound,
     pub receipt: Vec<u8>,
+    /// The signed grant, unless the Deploy Service keeps it.
+    pub one_off: Vec<u8>,
     pub keys: BTreeMap<Digest, Secret>,
     /// To close the writable disk with, if it is kept.
     pub disk_secret: Option<Secret>,
@@ -144,6 +146,7 @@ fn check(guest: &Guest, binding: common::Binding, nonce: &[u8; 32], selector: &S
     Ok(Binding {
         bound: Bound { policy, mode: receipt.mode },
         receipt: binding.receipt,
+        one_off: if receipt.mode == Mode::Granted { Vec::new() } else { binding.grant },
         keys,
         disk_secret,
         earlier_disk_secret,

@@ -191,7 +191,7 @@ impl Agent {
     async fn create(&self, session: Option<&Session>, create: Create) -> Result<()> {
         let request: ContainerRequest = from_json(&create.request, "the container's request")?;
         let image = Envelope::parse(&create.manifest)?.digest();
-        let crate::Inner { guest, bind, sandbox, refused_creates } = &*self.0;
+        let crate::Inner { guest, bind, sandbox, refused_creates, .. } = &*self.0;
         let is_pod = bind.get().is_some_and(|binding| binding.bound.policy.terms().pod.is_some());
         require!(
             is_pod || refused_creates.load(Relaxed) < MAX_REFUSED_CREATES,
@@ -215,6 +215,7 @@ impl Agent {
             false => ContainerGrant { image, ..from_json(&create.terms, "the container's terms")? },
         };
         granted.validate()?;
+        self.serve_applications(&allowed, binding).await?;
         sandbox.create(allowed, guest, binding, &granted, create, &request).await
     }
 

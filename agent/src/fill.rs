@@ -1,10 +1,13 @@
-//! Checking the files that the host copies in.
+//! The files of a container's copies: checking the host's, and making the secret ones.
 
 use std::{collections::BTreeMap, path::Path};
 
 use tcx_pki::{Digest, Result, require};
-use tcx_policy::{Plan, pod::check_file_name};
-use tcx_proto::{agent::Fill, required};
+use tcx_policy::{Plan, pod::check_file_name, secrets::Values};
+use tcx_proto::{
+    agent::{Fill, fill::File},
+    required,
+};
 
 const MAX_FILES: usize = 4096;
 
@@ -51,4 +54,26 @@ pub(crate) fn planned(mut fill: Fill, plan: &Plan) -> Result<Fill> {
         }
     }
     Ok(fill)
+}
+
+/// Those of the plan's secret files whose values are not as in `written`.
+pub(crate) fn secrets(plan: &Plan, values: &Values, written: &Values) -> Result<Vec<Fill>> {
+    let mut fills = Vec::new();
+    for (path, copied) in &plan.copies {
+        let mut files = Vec::new();
+        for (name, file) in &copied.secrets {
+            let contents = values.bytes(&file.secret)?;
+            if written.bytes(&file.secret).ok() != Some(contents) {
+                files.push(File {
+                    name: name.clone(),
+                    mode: file.mode,
+                    user: 0,
+                    group: file.group,
+                    contents: contents.into(),
+                });
+            }
+        }
+        fills.extend((!files.is_empty()).then(|| Fill { path: path.clone(), files, ..Fill::default() }));
+    }
+    Ok(fills)
 }

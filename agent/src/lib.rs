@@ -6,8 +6,9 @@
 //!            └─ Bind ────┴─ fails ─► spent, for good
 //! ```
 //!
-//! `dispatch` is the only way in. What needs the kernel is behind [`Machine`].
+//! `dispatch` is the only way in from outside the VM. What needs the kernel is behind [`Machine`].
 
+mod application;
 mod bind;
 mod channels;
 mod configure;
@@ -60,6 +61,7 @@ struct Inner {
     bind: bind::Once,
     sandbox: sandbox::Sandbox,
     refused_creates: AtomicU32,
+    applications: tokio::sync::OnceCell<()>,
 }
 
 impl Agent {
@@ -69,6 +71,7 @@ impl Agent {
             bind: bind::Once::default(),
             sandbox: sandbox::Sandbox::new(machine),
             refused_creates: AtomicU32::new(0),
+            applications: tokio::sync::OnceCell::new(),
         }))
     }
 

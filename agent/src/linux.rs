@@ -36,12 +36,13 @@ use std::{
 use async_trait::async_trait;
 use rustix::{
     mount::{MountFlags, mount},
+    net::SocketType,
     time::{ClockId, Timespec, clock_settime},
 };
 use tcx_pki::{Digest, Result, Secret, refusal};
 use tcx_policy::{
     Plan, SANDBOX_FILES, SANDBOX_SOCKETS,
-    network::{AGENT_PORTS, Network, SOCKET_NAME},
+    network::{AGENT_PORTS, API_SOCKET_NAME, Network, SOCKET_NAME},
 };
 use tcx_proto::{agent::Configure, required};
 use tcx_transport::{CALL_TIMEOUT, Io, deadline};
@@ -182,8 +183,13 @@ impl Machine for Linux {
     }
 
     fn channel_socket(&self) -> Result<UnixListener> {
-        sockets::listen_at(&format!("{SANDBOX_DIR}/{SANDBOX_SOCKETS}/{SOCKET_NAME}"))
+        sockets::listen_at(&format!("{SANDBOX_DIR}/{SANDBOX_SOCKETS}/{SOCKET_NAME}"), SocketType::SEQPACKET)
             .doing("make the socket for channels")
+    }
+
+    fn api_socket(&self) -> Result<UnixListener> {
+        sockets::listen_at(&format!("{SANDBOX_DIR}/{SANDBOX_SOCKETS}/{API_SOCKET_NAME}"), SocketType::STREAM)
+            .doing("make the socket for applications")
     }
 
     fn listen(&self, at: SocketAddr) -> Result<TcpListener> {
@@ -226,8 +232,9 @@ impl Machine for Linux {
             false => cgroup::Cgroup::new(&name),
         };
         let pids = if plan.shares_pids() { Some(self.pod.pids(&self.crun).await?) } else { None };
-        let (own, shares, fills) = (plan.clone(), image.shares, image.fills);
-        let rootfs = blocking(move || rootfs::Rootfs::mount(number, &own, &lower, shares, &fills)).await?;
+        let (own, Image { shares, fills, secrets, .. }) = (plan.clone(), image);
+        let rootfs =
+            blocking(move || rootfs::Rootfs::mount(number, &own, &lower, shares, [&secrets, &fills])).await?;
         let (process, pipes) =
             process::Running::create(self.crun.clone(), (name, cgroup), rootfs, plan, pids, confide).await?;
         Ok((Box::new(process), pipes))

@@ -57,6 +57,11 @@ pub trait Machine: Send + Sync {
         Err(lacking())
     }
 
+    /// The socket for applications.
+    fn api_socket(&self) -> Result<UnixListener> {
+        Err(lacking())
+    }
+
     fn listen(&self, _: SocketAddr) -> Result<TcpListener> {
         Err(lacking())
     }
@@ -91,6 +96,8 @@ pub struct Image<'a> {
     pub shares: Vec<OwnedFd>,
     /// The first files of each of the plan's copies.
     pub fills: Vec<Fill>,
+    /// Their secret files.
+    pub secrets: Vec<Fill>,
 }
 
 #[async_trait]
@@ -111,8 +118,9 @@ pub trait Process: Send + Sync {
     /// Starts another process in this one's container. A tool's program is the agent's own.
     async fn exec(&self, plan: &Plan, is_tool: bool) -> Result<(Box<dyn Process>, Pipes)>;
 
-    /// These seven are about its whole container.
+    /// These eight are about its whole container.
     fn fill(&self, fill: &Fill) -> Result<()>;
+    fn put_secrets(&self, secrets: &Fill) -> Result<()>;
     async fn message(&self) -> Vec<u8>;
     fn limit(&self, limits: &Limits) -> Result<()>;
     fn usage(&self) -> Result<Usage>;

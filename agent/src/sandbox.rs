@@ -8,7 +8,9 @@ use std::{
 use tcx_guest::Guest;
 use tcx_layer::Manifest;
 use tcx_pki::{Digest, Envelope, Result, Secret, records::Writer, refusal, require, statements::Mode};
-use tcx_policy::{Allowed, Caller, ContainerGrant, ContainerRequest, Logs, Plan, Policy, signals};
+use tcx_policy::{
+    Allowed, Caller, ContainerGrant, ContainerRequest, Logs, Plan, Policy, secrets::Values, signals,
+};
 use tcx_proto::{
     Message,
     agent::{AttachWritable, Configure, Create, Exec},
@@ -50,6 +52,8 @@ struct Setup {
     closed: Option<Result<()>>,
     /// The last, which may be followed by another.
     configured: Option<(Configure, Result<()>)>,
+    /// As every container's files have them.
+    secrets: Values,
 }
 
 impl Sandbox {
@@ -150,6 +154,20 @@ impl Sandbox {
         step.insert((configure, answer)).1.clone()
     }
 
+    /// Changes the running containers' secret files. A secret that `new` lacks stays as it was.
+    pub async fn set_secrets(&self, new: Values) -> Result<()> {
+        let written = &mut self.setup.lock().await.secrets;
+        let mut values = written.clone();
+        values.0.extend(new.0);
+        for container in self.containers().all() {
+            for files in fill::secrets(&container.plan, &values, written)? {
+                container.first.process.put_secrets(&files)?;
+            }
+        }
+        *written = values;
+        Ok(())
+    }
+
     pub fn resolver(&self, _: Allowed) -> Result<Endpoint> {
         self.resolver.get().cloned().ok_or_else(|| refusal!(OutOfOrder, "the sandbox has no resolver yet"))
     }
@@ -215,8 +233,9 @@ impl Sandbox {
             "the image has {wanted} layers, and the host gave {given}: a layer is missing; pull the image again"
         );
 
-        let plan = Plan::new(&contents.config, granted, request)?;
-        let plan = if policy.terms().network.channels { plan.with_socket()? } else { plan };
+        let plan = Plan::with_secrets(&contents.config, granted, request, &setup.secrets)?;
+        let secrets = fill::secrets(&plan, &setup.secrets, &Values::default())?;
+        let plan = if policy.terms().network.has_sockets() { plan.with_socket()? } else { plan };
         let sealing = match &policy.terms().logs {
             Logs::Owner(key) if plan.is_in_pod() => {
                 Some(Writer::for_container(&guest.certified()?.0, &binding.receipt, key, &granted.name)?)
@@ -225,7 +244,7 @@ impl Sandbox {
             Logs::Host | Logs::Nobody => None,
         };
         require!(
-            create.fills.iter().map(|files| &files.path).eq(plan.copies.keys()),
+            create.fills.iter().map(|files| &files.path).eq(plan.copies.keys().filter(|_| plan.is_in_pod())),
             Malformed,
             "each volume that is copied in needs its files once, in the order of their paths"
         );
@@ -240,6 +259,7 @@ impl Sandbox {
             luns: &create.layer_luns,
             shares,
             fills,
+            secrets,
         };
         let created = self.machine.create(image, &plan, brought.is_some()).await;
         let (process, pipes) = created.inspect_err(|_| self.shares.forget(&user))?;

@@ -6,6 +6,7 @@ mod images;
 mod list;
 mod network;
 mod pods;
+mod secrets;
 mod show;
 mod terms;
 
@@ -14,7 +15,7 @@ use std::io::{self, Write};
 use anyhow::Result;
 use tcx_client::{Deploy, GrantRecord, Identity};
 use tcx_pki::Digest;
-use tcx_policy::{ContainerRequest, Plan, Terms, capabilities};
+use tcx_policy::{ContainerRequest, Plan, Terms, capabilities, secrets::Values};
 
 use self::{common::Common, expiry::Expiry, terms::Request};
 
@@ -108,9 +109,12 @@ async fn make(
     let terms = Terms { containers: vec![request.container(image.id)?], network, ..common.terms(identity) };
     for container in &terms.containers {
         let shares = container.shares.keys().map(|path| (path.clone(), false)).collect();
-        let plan =
-            Plan::new(&image.config, container, &ContainerRequest { shares, ..ContainerRequest::default() })?;
-        if terms.network.channels {
+        let (request, values) = (
+            ContainerRequest { shares, ..ContainerRequest::default() },
+            Values::blank(container.secret_names()),
+        );
+        let plan = Plan::with_secrets(&image.config, container, &request, &values)?;
+        if terms.network.has_sockets() {
             plan.with_socket()?;
         }
         let escaping = capabilities::escaping(&container.capabilities);
@@ -125,6 +129,7 @@ async fn make(
     let (now, known) = (deploy.now().await?, deploy.grants_of(image.id).await?);
     let expires = common.expiry(&terms, &known, now)?;
     common::warn_if_simulated(deploy, now).await?;
+    crate::secret::warn_of_unset(&terms, deploy).await?;
     let id = identity.put_grant(deploy, &terms, expires, &[image], replaces).await?;
 
     let mut others =

@@ -20,6 +20,7 @@ mod measure;
 mod port_forward;
 mod process;
 mod ps;
+mod secret;
 mod table;
 mod target;
 mod terminal;
@@ -56,6 +57,9 @@ enum Command {
     Image(image::Command),
     /// Let hosts run a sealed image, and print the grant's id
     Grant(Box<grant::Command>),
+    /// Keep values at the Deploy Service, for grants to deliver
+    #[command(subcommand)]
+    Secret(secret::Command),
     /// Choose the host that runs this machine's containers
     #[command(subcommand)]
     Host(host::Command),
@@ -77,7 +81,7 @@ enum Command {
     Channels(channels::Channels),
     /// List the names under which your containers take channels
     Names(channels::Names),
-    /// Check a saved SEV-SNP report or TDX quote, offline
+    /// Check a saved SEV-SNP report, TDX quote or application's bundle, offline
     Verify(verify::Command),
     /// Compute a firmware's measurement, or a release's reference values
     Measure(measure::Command),
@@ -113,6 +117,7 @@ async fn run(Arguments { home, command }: Arguments) -> Result<ExitCode> {
         }
         Command::Image(command) => image::run(command, &identity()?).await?,
         Command::Grant(command) => grant::run(*command, &identity()?).await?,
+        Command::Secret(command) => secret::run(command, &identity()?).await?,
         Command::Host(command) => host::run(command, &home).await?,
         Command::Ps(command) => return ps::run(command, identity()).await,
         Command::Attest(command) => return attest::run(command, &identity()?).await,
@@ -123,7 +128,7 @@ async fn run(Arguments { home, command }: Arguments) -> Result<ExitCode> {
         Command::Logs(command) => return logs::run(&command, identity()).await,
         Command::Channels(command) => channels::list(command, identity()).await?,
         Command::Names(command) => channels::names(command, &identity()?).await?,
-        Command::Verify(command) => return verify::run(&command),
+        Command::Verify(command) => return verify::run(&command, identity),
         Command::Measure(command) => measure::run(&command)?,
         Command::Collateral(command) => collateral::run(command).await?,
         Command::Doctor(command) => return doctor::run(&command),

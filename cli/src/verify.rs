@@ -1,5 +1,7 @@
 //! `tcx verify`: a saved report or quote, offline.
 
+mod bundle;
+
 use std::{
     fs,
     io::{self, Write},
@@ -10,9 +12,10 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
+use tcx_client::Identity;
 use tcx_collateral::{Bundle, Need};
 use tcx_evidence::{
-    Acceptance, Appraisal, Check, Evidence, Format, input,
+    Acceptance, Appraisal, Check, Evidence, Format, Statement, input,
     snp::Floor,
     tdx::{self, TcbStatus},
 };
@@ -20,12 +23,13 @@ use tcx_pki::{Code, Time, refusal, require};
 
 use crate::{checklist, files};
 
+const BOM: &[u8] = b"\xef\xbb\xbf";
 const SNP: &str = "SEV-SNP";
 const TDX: &str = "TDX";
 
 #[derive(clap::Args)]
 pub struct Command {
-    /// An SEV-SNP report or a TDX quote: raw, hex or base64; - for standard input
+    /// An SEV-SNP report or a TDX quote, raw, in hex or in base64; or a bundle from a container's socket; - for standard input
     #[arg(long, value_name = "FILE")]
     evidence: PathBuf,
     /// AMD's certificates and CRL, in PEM or DER: files, or a directory
@@ -66,9 +70,53 @@ pub struct Command {
     /// Accept these statuses besides UpToDate
     #[arg(long, value_name = "STATUS", value_delimiter = ',', value_parser = tdx::parse_status, help_heading = TDX)]
     allow_tcb_status: Vec<TcbStatus>,
+
+    #[command(flatten)]
+    bundle: bundle::Options,
 }
 
-pub fn run(command: &Command) -> Result<ExitCode> {
+impl Command {
+    /// Whether it has an option that is only for a bare report or quote.
+    fn has_own_acceptance(&self) -> bool {
+        let lists = self.certs.len() + self.floor.len() + self.allow_tcb_status.len();
+        let flags = self.allow_debug || self.require_crl || self.require_chip;
+        lists > 0 || flags || self.collateral.is_some() || self.vmpl.is_some()
+    }
+
+    /// The checks of `--measurement` and `--report-data`, if they are given.
+    fn required(
+        &self,
+        measurement: &[u8],
+        data: &[u8],
+    ) -> Result<Vec<(&'static str, tcx_pki::Result<String>)>> {
+        let mut checks = Vec::new();
+        for (name, wanted, found) in
+            [("measurement", &self.measurement, measurement), ("report_data", &self.report_data, data)]
+        {
+            if let Some(wanted) = wanted {
+                let wanted = input::hex(wanted).filter(|wanted| (1..=found.len()).contains(&wanted.len()));
+                let wanted = wanted
+                    .with_context(|| format!("the {name} must be up to {} bytes, in hex", found.len()))?;
+                checks.push((name, compare(wanted, found)));
+            }
+        }
+        Ok(checks)
+    }
+}
+
+pub fn run(command: &Command, identity: impl Fn() -> tcx_pki::Result<Identity>) -> Result<ExitCode> {
+    let file = files::read(&command.evidence);
+    let text = file.as_deref().map(|file| file.strip_prefix(BOM).unwrap_or(file).trim_ascii_start());
+    if let Ok(json @ [b'{', ..]) = text {
+        let statement = Statement::parse(json)
+            .map_err(Into::into)
+            .inspect_err(|error| print_unreadable(command, error))?;
+        return bundle::run(command, &statement, identity());
+    }
+    ensure!(
+        command.bundle == bundle::Options::default(),
+        "--domain, --owner, --grant and --image are for a bundle, and this is none; leave them out"
+    );
     let mut acceptance = Acceptance {
         allow_debug: command.allow_debug,
         vmpl: command.vmpl,
@@ -80,32 +128,13 @@ pub fn run(command: &Command) -> Result<ExitCode> {
         ..Acceptance::for_inspection()
     };
     command.floor.iter().for_each(|floor| floor.set_in(&mut acceptance.floors));
-    let evidence = gather(command).inspect_err(|error| {
-        if command.json {
-            let checks = [Check::new("format", Err(refusal!(Malformed, "{error:#}")))];
-            // The error itself is reported too.
-            let _ = writeln!(io::stdout(), "{:#}", json!({"ok": false, "checks": checks}));
-        }
-    })?;
+    let evidence =
+        file.and_then(|file| gather(command, &file)).inspect_err(|error| print_unreadable(command, error))?;
     let mut appraisal =
         acceptance.appraise(&evidence, command.at.unwrap_or_else(|| SystemTime::now().into()));
     if let Some(claims) = appraisal.claims.clone() {
-        for (name, wanted, found) in [
-            ("measurement", &command.measurement, &claims.measurement.0[..]),
-            ("report_data", &command.report_data, &claims.report_data[..]),
-        ] {
-            if let Some(wanted) = wanted {
-                let wanted = input::hex(wanted).filter(|wanted| (1..=found.len()).contains(&wanted.len()));
-                appraisal.add(
-                    name,
-                    compare(
-                        wanted.with_context(|| {
-                            format!("the {name} must be up to {} bytes, in hex", found.len())
-                        })?,
-                        found,
-                    ),
-                );
-            }
+        for (name, result) in command.required(&claims.measurement.0, &claims.report_data)? {
+            appraisal.add(name, result);
         }
     }
 
@@ -145,14 +174,22 @@ pub fn run(command: &Command) -> Result<ExitCode> {
     Ok(ExitCode::FAILURE)
 }
 
-fn gather(command: &Command) -> Result<Evidence> {
-    let mut evidence = files::evidence(&command.evidence)?;
+/// The error itself is reported too.
+fn print_unreadable(command: &Command, error: &anyhow::Error) {
+    if command.json {
+        let checks = [Check::new("format", Err(refusal!(Malformed, "{error:#}")))];
+        let _ = writeln!(io::stdout(), "{:#}", json!({"ok": false, "checks": checks}));
+    }
+}
+
+fn gather(command: &Command, file: &[u8]) -> Result<Evidence> {
+    let mut evidence = input::evidence(file).with_context(|| command.evidence.display().to_string())?;
     for path in &command.certs {
         add_certificates(&mut evidence, path)?;
     }
     if let Some(path) = &command.collateral {
         let file = files::read(path)?;
-        let text = file.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&file);
+        let text = file.strip_prefix(BOM).unwrap_or(&file);
         if serde_json::from_slice::<serde_json::Value>(text).is_ok_and(|json| json.get("items").is_some()) {
             add_bundle(&mut evidence, &Bundle::parse(text)?)?;
         } else if evidence.format == Format::Tdx {

@@ -7,10 +7,11 @@ use tcx_proto::{
     Reply,
     common::{BindRequest, Binding, Chain, Empty, Nonce, Signed, Version},
     deploy::{
-        Announcement, EnrolRequest, Enrolment, GrantId, GrantList, Holders, HostList, ListGrantsRequest,
-        NameQuery, PutGrantRequest, RootVmRequest,
+        Announcement, Delivery, DeliveryRequest, EnrolRequest, Enrolment, GrantId, GrantList, Holders,
+        HostList, Item, ListGrantsRequest, NameQuery, PutGrantRequest, RootVmRequest, SecretId, SecretList,
         deploy_server::{Deploy, DeployServer},
         directory_server::{Directory, DirectoryServer},
+        vault_server::{Vault, VaultServer},
     },
     reply,
 };
@@ -21,7 +22,8 @@ use tonic::Request;
 use crate::Service;
 
 const MAX_REQUEST: usize = 8 << 20;
-const MAX_REGISTRATION: usize = 6 << 10;
+/// As much as a Host Service takes from a guest.
+const MAX_RELAYED: usize = 128 << 10;
 /// Evidence with its certificates, or less.
 const MAX_STRANGERS_REQUEST: usize = 512 << 10;
 
@@ -72,8 +74,11 @@ impl Service {
 
     fn server(self, max_request: usize) -> impl Server {
         either(
-            DirectoryServer::new(Api(self.clone())).max_decoding_message_size(MAX_REGISTRATION),
-            DeployServer::new(Api(self)).max_decoding_message_size(max_request),
+            DirectoryServer::new(Api(self.clone())).max_decoding_message_size(MAX_RELAYED),
+            either(
+                VaultServer::new(Api(self.clone())).max_decoding_message_size(max_request),
+                DeployServer::new(Api(self)).max_decoding_message_size(max_request),
+            ),
         )
     }
 }
@@ -179,5 +184,28 @@ impl Directory for Api {
 
     async fn look_up(&self, request: Request<NameQuery>) -> Reply<Holders> {
         self.run(request, Service::look_up).await
+    }
+
+    async fn references(&self, request: Request<Empty>) -> Reply<Signed> {
+        Deploy::references(self, request).await
+    }
+
+    async fn deliver(&self, request: Request<DeliveryRequest>) -> Reply<Delivery> {
+        self.run(request, Service::deliver).await
+    }
+}
+
+#[tonic::async_trait]
+impl Vault for Api {
+    async fn put_secret(&self, request: Request<Item>) -> Reply<Empty> {
+        self.run(request, |service, session, item| service.put_secret(session, item).map(|()| Empty {})).await
+    }
+
+    async fn list_secrets(&self, request: Request<Empty>) -> Reply<SecretList> {
+        self.run(request, |service, session, _| service.list_secrets(session)).await
+    }
+
+    async fn remove_secret(&self, request: Request<SecretId>) -> Reply<Empty> {
+        self.run(request, |service, session, id| service.remove_secret(session, id).map(|()| Empty {})).await
     }
 }

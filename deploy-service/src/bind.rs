@@ -1,4 +1,4 @@
-//! The bind: the only way by which a key leaves the service.
+//! The bind: the only way by which an image's key leaves the service.
 
 use tcx_evidence::{Attested, GuestRole, Purpose};
 use tcx_pki::{

@@ -14,6 +14,7 @@ mod master;
 mod names;
 mod operator;
 mod root_vms;
+mod secrets;
 pub mod store;
 
 use std::{

@@ -6,7 +6,7 @@ use std::{
     path::Path,
 };
 
-use tcx_pki::{Digest, Result, Secret, encoding::fixed, random, refusal};
+use tcx_pki::{Digest, Name, Result, Secret, encoding::fixed, random, refusal};
 use tempfile::NamedTempFile;
 use zeroize::Zeroizing;
 
@@ -58,6 +58,11 @@ impl MasterKey {
     /// What the VM with this key seals its writable disk with.
     pub(crate) fn disk_secret(&self, vm: Digest) -> Secret {
         self.0.derive("tcx kept disk 1", &[&vm.0])
+    }
+
+    /// What `owner`'s workloads of this scope seal with.
+    pub(crate) fn sealing_key(&self, owner: &Name, scope: &str) -> Secret {
+        self.0.derive("tcx sealing key 1", &[owner.as_str().as_bytes(), scope.as_bytes()])
     }
 
     /// A random nonce, then AES-256-GCM. It opens only for the same `place`, so a row's secret

@@ -12,12 +12,14 @@ use crate::{Service, store::NameRow};
 const LEASE: Duration = Duration::from_secs(30);
 /// How far a registration's time may be from the service's.
 const FRESH: Duration = Duration::from_secs(60);
+const MAX_BYTES: usize = 6 << 10;
 const MAX_HOLDERS: u32 = 16;
 const MAX_LISTED: u32 = 512;
 
 impl Service {
     pub(crate) fn register(&self, session: &Session, envelope: Vec<u8>) -> Result<()> {
         self.caller(session, Role::Host)?;
+        require!(envelope.len() <= MAX_BYTES, Malformed, "a registration has at most {MAX_BYTES} bytes");
         let now = self.now();
         let vm = self.domain().open::<Registration>(&envelope, now)?.signer.key.id();
         self.transact(|tables| {

@@ -6,6 +6,7 @@ use std::fmt;
 
 use tcx_evidence::{Acceptance, Reference};
 use tcx_pki::{Digest, Name, Result, Time, refusal, statements::Mode};
+use tcx_policy::secrets::SecretName;
 
 pub use sqlite::Sqlite;
 
@@ -77,6 +78,14 @@ pub trait Tables {
         now: Time,
         limit: u32,
     ) -> Result<Vec<(Vec<u8>, Vec<u8>)>>;
+
+    /// Values are encrypted.
+    fn secret(&self, owner: &Name, name: &SecretName) -> Result<Option<Vec<u8>>>;
+    fn put_secret(&self, owner: &Name, name: &SecretName, value: &[u8], now: Time) -> Result<()>;
+    /// False if there was none.
+    fn remove_secret(&self, owner: &Name, name: &SecretName) -> Result<bool>;
+    /// In order, with when each was put.
+    fn secret_names(&self, owner: &Name) -> Result<Vec<(SecretName, Time)>>;
 
     fn append(&self, event: &Event) -> Result<()>;
     /// At most `limit` events after the one numbered `after`, with their numbers.

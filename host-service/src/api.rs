@@ -141,10 +141,7 @@ impl Api {
 }
 
 fn is_visible(record: &Record, owner: Option<&Name>) -> bool {
-    owner.is_none_or(|owner| match &record.lease {
-        Some(lease) => lease.owner == *owner,
-        None => owner.as_str() == record.labels.owner,
-    })
+    owner.is_none_or(|owner| record.is_owned_by(owner))
 }
 
 fn as_owner_sees(mut record: Record) -> proto::Vm {
@@ -206,7 +203,7 @@ impl host_server::Host for Api {
             let Labels { owner, grant, mode, image, pod } = &labels;
             let is_short = [owner, grant, mode, image, pod].iter().all(|label| label.len() <= MAX_LABEL);
             require!(is_short, Malformed, "a label has up to {MAX_LABEL} bytes");
-            vm.update(|record| record.labels = labels.into()).map(|()| Empty {})
+            self.parts.fleet.label(&vm, labels.into()).map(|()| Empty {})
         };
         reply(label())
     }

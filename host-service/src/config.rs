@@ -1,6 +1,7 @@
 //! The configuration file.
 
 use std::{
+    collections::BTreeMap,
     fs,
     path::{Path, PathBuf},
     time::Duration,
@@ -9,9 +10,9 @@ use std::{
 use serde::{Deserialize, Deserializer, de::Error};
 use tcx_evidence::{Platform, measure::CpuModel};
 use tcx_hardware::QuoteService;
-use tcx_pki::{Result, refusal, require};
+use tcx_pki::{Name, Result, refusal, require};
 
-use crate::{collateral::Sources, tenants::Terms};
+use crate::{collateral::Sources, quota::Quota, tenants::Terms};
 
 pub const DEFAULT_PATH: &str = "/etc/tcx/host.toml";
 
@@ -45,6 +46,9 @@ pub struct Config {
     pub address: Option<String>,
     /// Without it, only root on the host starts VMs.
     pub remote: Option<Terms>,
+    #[serde(default)]
+    pub quotas: BTreeMap<Name, Quota>,
+    pub max_vms: Option<u64>,
     #[serde(default = "default::memory_mib")]
     pub default_memory_mib: u32,
     #[serde(default = "default::boot_timeout", deserialize_with = "duration")]

@@ -9,14 +9,15 @@ use std::{
 };
 
 use tcx_evidence::MAX_VCPUS;
-use tcx_hardware::cgroup::CgroupPath;
+use tcx_hardware::{Machine, cgroup::CgroupPath};
 use tcx_pki::{Result, refusal, require};
 use tokio::{sync::Semaphore, task::JoinSet};
 
 use crate::{
     error::During,
     host::{Host, private_directory},
-    vm::{Phase, Record, Size, Vm},
+    quota,
+    vm::{Labels, Phase, Record, Size, Vm},
 };
 
 /// How long the reason for a VM's end is kept, if nobody releases the VM.
@@ -30,6 +31,8 @@ pub struct Fleet {
     dir: PathBuf,
     vms: Mutex<BTreeMap<String, Entry>>,
     boots: Semaphore,
+    /// How many guests the processor can encrypt, if that is known.
+    keys: Option<u64>,
 }
 
 struct Entry {
@@ -45,7 +48,8 @@ impl Fleet {
         private_directory(&dir)?;
         let boots =
             Semaphore::new(BOOTS_PER_CORE * std::thread::available_parallelism().map_or(1, usize::from));
-        let fleet = Arc::new(Self { host, dir, vms: Mutex::default(), boots });
+        let keys = Machine::this().guest_capacity(host.processor.platform());
+        let fleet = Arc::new(Self { host, dir, vms: Mutex::default(), boots, keys });
         for entry in fs::read_dir(&fleet.dir).during("list its VMs")? {
             if let Some(vm) = Vm::adopt(fleet.host.clone(), entry.during("list its VMs")?.path()).await {
                 tracing::info!("VM {} was adopted", vm.record().id);
@@ -122,6 +126,18 @@ impl Fleet {
         live(&self.lock()).collect()
     }
 
+    /// The host learns whose VM it has started only from its labels, so the owner's quota is judged here.
+    pub fn label(&self, vm: &Vm, labels: Labels) -> Result<()> {
+        let (vms, record) = (self.lock(), vm.record());
+        if let Ok(owner) = labels.owner.parse()
+            && !record.is_owned_by(&owner)
+        {
+            let all: Vec<_> = live(&vms).chain([Record { labels: labels.clone(), ..record }]).collect();
+            quota::require_room(&owner, self.host.config.limit_of(&owner, quota::UNLIMITED), &all)?;
+        }
+        vm.update(|record| record.labels = labels)
+    }
+
     /// Returns when nothing of the VM is left.
     pub async fn release(&self, id: &str) {
         if let Ok(vm) = self.get(id) {
@@ -132,6 +148,7 @@ impl Fleet {
     /// Enters a VM that is ready, and has no processes.
     #[cfg(test)]
     pub fn pretend(self: &Arc<Self>, record: Record) -> Arc<Vm> {
+        std::fs::create_dir_all(self.dir.join(&record.id)).unwrap();
         let vm = Vm::new(self.dir.join(&record.id), record, Phase::Ready);
         self.enter(&mut self.lock(), vm.clone());
         vm
@@ -158,6 +175,7 @@ impl Fleet {
             );
             return Ok(vm.clone());
         }
+        quota::require_capacity(&self.host.config, self.keys, live(&vms).count() + 1)?;
         admit(live(&vms).chain([wanted.clone()]).collect())?;
         let vm = Vm::launch(self.host.clone(), self.dir.join(id), wanted);
         self.enter(&mut vms, vm.clone());

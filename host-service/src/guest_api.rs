@@ -12,7 +12,7 @@ use tcx_proto::{
     Reply,
     common::{Empty, Evidence, Nonce, Signed, Version},
     deploy::{
-        Holders, NameQuery,
+        Delivery, DeliveryRequest, Holders, NameQuery,
         directory_server::{Directory, DirectoryServer},
     },
     guest_host::{
@@ -182,6 +182,14 @@ impl Directory for Service {
 
     async fn look_up(&self, request: Request<NameQuery>) -> Reply<Holders> {
         self.relay(request, |mut deploy, query| async move { deploy.directory.look_up(query).await }).await
+    }
+
+    async fn references(&self, request: Request<Empty>) -> Reply<Signed> {
+        self.relay(request, |mut deploy, empty| async move { deploy.directory.references(empty).await }).await
+    }
+
+    async fn deliver(&self, request: Request<DeliveryRequest>) -> Reply<Delivery> {
+        self.relay(request, |mut deploy, order| async move { deploy.directory.deliver(order).await }).await
     }
 }
 

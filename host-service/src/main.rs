@@ -13,6 +13,7 @@ mod platform;
 mod process;
 mod proxy;
 mod qemu;
+mod quota;
 mod root_vm;
 mod serve;
 mod sim;

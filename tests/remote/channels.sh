@@ -45,8 +45,8 @@ test_redis_talks_between_hosts_in_secret_until_one_is_revoked() {
     grep -q 'keys plain-' wire
     exits 1 grep -q secret- wire
 
-    docker exec web redis-cli -h redis subscribe news >news 2>&1 &
-    eventually grep -q news news
+    docker exec web redis-cli -h redis subscribe topic >news 2>&1 &
+    eventually grep -q topic news
     assert_contains "$(tcx channels web)" 'out 6379   tenant/redis on doomed'
     tcx-deploy host revoke doomed
     began=$SECONDS

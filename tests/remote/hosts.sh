@@ -38,7 +38,7 @@ full_one_owner_cannot_see_reach_or_starve_another() {
     terms 'vms = 1' 'disk_mib = 1024'
     refused 'lower io.tcx.disk-mib' run busybox true
     id=$(docker run -d --runtime tcx --annotation io.tcx.disk-mib=64 busybox sleep 600)
-    refused 'your quota on this host is 1' run --annotation io.tcx.disk-mib=64 busybox true
+    refused 'quota on this host is 1' run --annotation io.tcx.disk-mib=64 busybox true
 
     assert_eq ran "$(as_owner neighbour run --annotation io.tcx.disk-mib=64 busybox echo ran)"
     assert_eq '[]' "$(tcx --home neighbour ps --json)"

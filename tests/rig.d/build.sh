@@ -13,6 +13,7 @@ build_parts() {
     add_program "$backend/vhost-device-vsock"
     [[ ${TCX_RIG_CONTAINERD:-} != 2 ]] || add_programs containerd_2
     [[ ${TCX_RIG_COMPOSE:-${TCX_FULL:-}} != 1 ]] || add_compose
+    [[ ${TCX_RIG_PKCS11:-${TCX_FULL:-}} != 1 ]] || add_pkcs11
     [[ $TCX_RIG_PODS != k8s ]] || add_programs kubernetes
     [[ ${TCX_RIG_NO_TCX:-} == 1 ]] || build_tcx
     [[ -z $TCX_RIG_REMOTE ]] || add_channel_programs
@@ -34,6 +35,15 @@ add_compose() {
     TCX_RIG_MARIADB=$(debian compose essential mariadb-server-core,mariadb-client-core)
     TCX_RIG_PYMYSQL=$(debian compose essential python3-pymysql)
     export TCX_RIG_MARIADB TCX_RIG_PYMYSQL
+}
+
+# The PKCS#11 module, and a root with the programs that use it.
+add_pkcs11() {
+    local module
+    module=$(as_invoker env CARGO_TARGET_DIR="$RIG_TARGET" "$TCX_CHECKOUT/pkcs11/build")
+    add_program "$module"
+    TCX_RIG_PKCS11_ROOT=$(debian pkcs11 essential nginx,curl,openssl,opensc,libengine-pkcs11-openssl,pkcs11-provider)
+    export TCX_RIG_PKCS11_ROOT
 }
 
 # add_programs FUNCTION: all in the directory that it prints. They come before Debian's on the rig's PATH.

@@ -3,9 +3,6 @@
 
 export DB_PASSWORD="it's a\\secret" COMPOSE_FILE=$TCX_CHECKOUT/examples/compose/compose.yaml
 
-# import_root DIR NAME
-import_root() { tar --create --directory "$1" --exclude './dev/*' . | docker import - "$2" >/dev/null; }
-
 visit() { curl --fail --silent --max-time 30 --output page http://127.0.0.1:8080/; }
 
 visit_number() { sed -n 's/^Visit //p' page; }

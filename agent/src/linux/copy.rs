@@ -4,7 +4,7 @@
 //! NAME -> ..data/NAME      ..data -> ..NUMBER      ..NUMBER/NAME
 //! ```
 //!
-//! A pinned file and the directories above it are not links. An update deletes the old `..NUMBER`, so
+//! A pinned or secret file and the directories above it are not links. An update deletes the old `..NUMBER`, so
 //! the host could otherwise empty a directory under a program that is reading it.
 
 use std::{
@@ -21,7 +21,12 @@ const CURRENT: &str = "..data";
 const NEXT: &str = "..data_tmp";
 
 /// The first time, or for a change. After a failure the earlier files stand.
-pub fn write(at: &Path, files: &[fill::File], is_pinned: impl Fn(&str) -> bool) -> io::Result<()> {
+pub fn write(
+    at: &Path,
+    files: &[fill::File],
+    is_pinned: impl Fn(&str) -> bool,
+    secrets: &[&str],
+) -> io::Result<()> {
     if let [only] = files
         && only.name.is_empty()
     {
@@ -42,13 +47,28 @@ pub fn write(at: &Path, files: &[fill::File], is_pinned: impl Fn(&str) -> bool) 
         fs::rename(at.join(NEXT), at.join(CURRENT))
     };
     fill().inspect_err(|_| drop(fs::remove_dir_all(at.join(&new))))?;
-    relink(at, &pinned, &hosts)?;
+    relink(at, pinned.iter().map(|file| file.name.as_str()).chain(secrets.iter().copied()), &hosts)?;
     old.map_or(Ok(()), |old| fs::remove_dir_all(at.join(old)))
 }
 
+/// The first time, or for a change, which is atomic. As in Kubernetes, a file that is a mount by itself never changes.
+pub fn put_secret(at: &Path, file: &fill::File) -> io::Result<()> {
+    if file.name.is_empty() {
+        return if at.exists() { Ok(()) } else { write_file(at, file) };
+    }
+    // Beside the volume, where the container does not see it.
+    let (draft, path) = (at.with_extension("draft"), at.join(&file.name));
+    let put = || {
+        write_file(&draft, file)?;
+        path.parent().map(fs::create_dir_all).transpose()?;
+        fs::rename(&draft, &path)
+    };
+    put().inspect_err(|_| drop(fs::remove_file(&draft)))
+}
+
 /// Each of the host's files is reached by a link in the last lasting directory on its way.
-fn relink(at: &Path, pinned: &[&fill::File], hosts: &[&fill::File]) -> io::Result<()> {
-    let above_pinned = pinned.iter().flat_map(|file| Path::new(&file.name).ancestors().skip(1));
+fn relink<'a>(at: &Path, pinned: impl Iterator<Item = &'a str>, hosts: &[&fill::File]) -> io::Result<()> {
+    let above_pinned = pinned.flat_map(|name| Path::new(name).ancestors().skip(1));
     let lasting: BTreeSet<&Path> = above_pinned.chain([Path::new("")]).collect();
     let mut missing: BTreeSet<&Path> = hosts
         .iter()
@@ -98,7 +118,7 @@ mod tests {
         let home = tempfile::tempdir().unwrap();
         let at = home.path().join("volume");
         let read = |name| fs::read_to_string(at.join(name)).ok();
-        let write = |at: &Path, files: &[fill::File]| write(at, files, |_| false);
+        let write = |at: &Path, files: &[fill::File]| write(at, files, |_| false, &[]);
         write(&at, &files(&[("a", "1"), ("d/b", "2")])).unwrap();
         assert!(write(&at, &files(&[("a", "3"), ("a/clash", "")])).is_err());
         assert!(write(&at, &files(&[("", "a file in the directory's place")])).is_err());
@@ -112,11 +132,25 @@ mod tests {
     }
 
     #[test]
+    fn no_update_of_the_hosts_hides_a_secret() {
+        let home = tempfile::tempdir().unwrap();
+        let at = home.path().join("volume");
+        for value in ["1", "2"] {
+            put_secret(&at, &files(&[("tls/key", value)])[0]).unwrap();
+            for hosts in [&[("tls", "")][..], &[("tls/other", "")], &[]] {
+                write(&at, &files(hosts), |_| false, &["tls/key"]).unwrap();
+                assert_eq!(at.join("tls/other").exists(), hosts == [("tls/other", "")]);
+                assert_eq!(fs::read_to_string(at.join("tls/key")).unwrap(), value);
+            }
+        }
+    }
+
+    #[test]
     fn an_update_takes_no_pinned_file_from_an_open_directory() {
         let home = tempfile::tempdir().unwrap();
         let write = |hosts: &[(&str, &str)]| {
             let all = files(&[&[("rules/deny", "all")], hosts].concat());
-            write(home.path(), &all, |name| name == "rules/deny")
+            write(home.path(), &all, |name| name == "rules/deny", &[])
         };
         write(&[("rules/old", "1"), ("token", "2")]).unwrap();
         let rules = File::open(home.path().join("rules")).unwrap();

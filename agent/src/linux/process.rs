@@ -186,6 +186,10 @@ impl Process for Running {
         self.bundle.rootfs.fill(fill)
     }
 
+    fn put_secrets(&self, secrets: &Fill) -> Result<()> {
+        self.bundle.rootfs.put_secrets(secrets)
+    }
+
     async fn message(&self) -> Vec<u8> {
         let rootfs = self.bundle.rootfs.clone();
         blocking(move || rootfs.message().doing("read the termination message")).await.unwrap_or_default()

@@ -39,7 +39,7 @@ pub struct Rootfs {
     pub path: String,
     /// Where each of the host's shares is mounted.
     pub shares: Vec<String>,
-    /// What is behind each mount that only a pod's container has, by its path.
+    /// What is behind each scratch volume, copy and termination message, by its path.
     pub pods: BTreeMap<String, String>,
     copies: BTreeMap<String, Copied>,
     /// By the container's name in the grant, by which a later VM finds them. In a pod, each run has its own.
@@ -48,13 +48,13 @@ pub struct Rootfs {
 }
 
 impl Rootfs {
-    /// `lower` is topmost first.
+    /// `lower` is topmost first. `fills` are the secret files, and then the host's.
     pub fn mount(
         number: u64,
         plan: &Plan,
         lower: &[String],
         shares: Vec<OwnedFd>,
-        fills: &[Fill],
+        fills: [&[Fill]; 2],
     ) -> Result<Self> {
         let bundle = format!("/run/bundles/{number}");
         let changes = match plan.is_in_pod() {
@@ -78,7 +78,13 @@ impl Rootfs {
         Ok(rootfs)
     }
 
-    fn furnish(&self, plan: &Plan, lower: &[String], shares: Vec<OwnedFd>, fills: &[Fill]) -> Result<()> {
+    fn furnish(
+        &self,
+        plan: &Plan,
+        lower: &[String],
+        shares: Vec<OwnedFd>,
+        [secrets, fills]: [&[Fill]; 2],
+    ) -> Result<()> {
         self.stack(lower).doing("stack the image's layers")?;
         plan.require_no_link_through_hosts(|path| self.link_at(path).doing("follow the image's links"))?;
         for (connection, at) in shares.into_iter().zip(plan.shares.values().copied()).zip(&self.shares) {
@@ -92,13 +98,27 @@ impl Rootfs {
                 .and_then(|file| file.set_permissions(Permissions::from_mode(0o666)))
                 .doing("make a file for the termination message")?;
         }
+        // First, so that no link of the host's is on their way.
+        secrets.iter().try_for_each(|files| self.put_secrets(files))?;
         fills.iter().try_for_each(|fill| self.fill(fill))
     }
 
     pub fn fill(&self, Fill { path, files, .. }: &Fill) -> Result<()> {
         let (at, copied) = required(self.pods.get(path).zip(self.copies.get(path)), "volume")?;
-        copy::write(at.as_ref(), files, |name| copied.pinned.contains_key(name))
+        if copied.secrets.contains_key("") {
+            return Ok(());
+        }
+        let secrets: Vec<_> = copied.secrets.keys().map(String::as_str).collect();
+        copy::write(at.as_ref(), files, |name| copied.pinned.contains_key(name), &secrets)
             .doing(&format!("copy files to {path}"))
+    }
+
+    pub fn put_secrets(&self, Fill { path, files, .. }: &Fill) -> Result<()> {
+        let at = required(self.pods.get(path), "volume")?;
+        files
+            .iter()
+            .try_for_each(|file| copy::put_secret(at.as_ref(), file))
+            .doing(&format!("write the secrets in {path}"))
     }
 
     /// The container can change what is in the file, and cannot replace it.

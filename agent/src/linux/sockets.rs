@@ -55,10 +55,10 @@ pub async fn deliver(to: SocketAddr) -> io::Result<TcpStream> {
     outcome
 }
 
-/// One that keeps the bounds of its messages, for any user.
-pub fn listen_at(path: &str) -> io::Result<UnixListener> {
+/// For any user.
+pub fn listen_at(path: &str, kind: SocketType) -> io::Result<UnixListener> {
     let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-    let socket: OwnedFd = socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, flags, None)?;
+    let socket: OwnedFd = socket_with(AddressFamily::UNIX, kind, flags, None)?;
     rustix::net::bind(&socket, &SocketAddrUnix::new(path)?)?;
     fs::set_permissions(path, Permissions::from_mode(0o666))?;
     rustix::net::listen(&socket, BACKLOG.into())?;

@@ -1,10 +1,12 @@
 //! From the command line to what a grant says of the network. A pod's annotations say the same.
 
 use anyhow::{Context, Result};
-use tcx_policy::network::Network;
+use tcx_policy::network::{Api, Network};
 
 const HEADING: &str =
     "Channels and ports (a PEER is NAME, *, grant:ID or image:ID, after OWNER/ if it is another's)";
+
+const API: &str = "What it gets on the socket /run/tcx/api.sock";
 
 #[derive(clap::Args)]
 #[group(id = "network")]
@@ -30,11 +32,22 @@ pub struct Options {
     /// Let `tcx-host proxy` answer at this port of its loopback
     #[arg(long, value_name = "PORT", help_heading = HEADING)]
     proxy_out: Vec<String>,
+
+    /// Evidence over its own data
+    #[arg(long, help_heading = API)]
+    attestation: bool,
+    /// Keys that it can use and not read, and sealing to its first --name, or else to this grant
+    #[arg(long, help_heading = API)]
+    key_service: bool,
+    /// The key service, with this key: the one in that secret, or else a P-256 key that is the same in every run
+    #[arg(long, value_name = "NAME[=SECRET]", help_heading = API)]
+    key: Vec<String>,
 }
 
 impl Options {
     pub fn terms(&self) -> Result<Network> {
-        let mut network = Network { channels: self.channels, ..Network::default() };
+        let api = Api { attestation: self.attestation, key_service: self.key_service, ..Api::default() };
+        let mut network = Network { channels: self.channels, api, ..Network::default() };
         for (key, values) in [
             ("name", &self.name),
             ("wrap", &self.wrap),
@@ -42,6 +55,7 @@ impl Options {
             ("probe", &self.probe),
             ("proxy-in", &self.proxy_in),
             ("proxy-out", &self.proxy_out),
+            ("key", &self.key),
         ] {
             values
                 .iter()

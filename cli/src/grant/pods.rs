@@ -30,6 +30,9 @@ pub struct Request {
     /// Leave this to the host: configmap/NAME, secret/NAME, volume/NAME[:trusted], subpath/VOLUME, annotation/KEY, stdin/CONTAINER, message/CONTAINER or port/NUMBER
     #[arg(long, value_name = "KIND/NAME", value_delimiter = ',', help_heading = PODS)]
     allow: Vec<Allow>,
+    /// Move the Secrets that its pods use to the Deploy Service, as [NAMESPACE/]NAME/KEY, and out of the output; one that the input lacks may be there already
+    #[arg(long, help_heading = PODS)]
+    import_secrets: bool,
     /// Push the converted copies of images that are not sealed here [default: beside each]
     #[arg(long, value_name = "REGISTRY/NAME", help_heading = PODS)]
     repository: Option<String>,
@@ -77,12 +80,15 @@ pub async fn run(request: &Request, common: &Common, identity: &Identity, deploy
     let repository =
         request.repository.as_deref().map(|text| Pulled::repository(text, plain_http)).transpose()?;
     let images = Registries { plain_http, repository }.look_up(input.images(), identity).await;
-    let Review { workloads, warnings } = input.review(&request.allow, &images.configs()).map_err(refused)?;
+    let stored =
+        if request.import_secrets { Some(deploy.secrets().await?.into_keys().collect()) } else { None };
+    let (Review { workloads, warnings }, imported) =
+        input.review_importing(&request.allow, &images.configs(), stored.as_ref()).map_err(refused)?;
     report(&warnings);
     let mut images = images.convert(identity).await?;
 
     let now = deploy.now().await?;
-    let (mut policies, mut changes, mut refusals) = (Vec::new(), Vec::new(), Vec::new());
+    let (mut policies, mut changes, mut refusals) = (Vec::new(), imported.changes, Vec::new());
     for workload in &workloads {
         match draft(workload, &images, common, identity, deploy, now).await {
             Ok((policy, own)) => {
@@ -106,6 +112,12 @@ pub async fn run(request: &Request, common: &Common, identity: &Identity, deploy
         let sealed = images.sealed(&policy.images(), identity)?;
         let put = identity.put_grant(deploy, policy.terms(), policy.expires(), &sealed, None).await;
         eprintln!("Granted {}: {}", workload.name, put.with_context(|| workload.name.clone())?);
+    }
+    // Last, as it reaches running containers.
+    for (name, value) in &imported.values {
+        deploy.set_secret(name, value).await.with_context(|| format!("the secret {name}"))?;
+        let was_there = stored.as_ref().is_some_and(|stored| stored.contains(name));
+        eprintln!("{} the secret {name}", if was_there { "Replaced" } else { "Stored" });
     }
     Ok(io::stdout().write_all(output.as_bytes())?)
 }

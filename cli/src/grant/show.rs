@@ -65,7 +65,7 @@ fn explain(record: &GrantRecord, now: Time, is_simulated: bool) -> String {
     ALWAYS.into_iter().for_each(|power| all.host(power));
     network::explain(network, owner, &mut all);
     if let Some(Pod { forwards, is_open }) = pod {
-        all.host("choose the pod's name, namespace, labels and address, and read its YAML, with every ConfigMap and Secret");
+        all.host("choose the pod's name, namespace, labels and address, and read its YAML, with every ConfigMap and Secret that it has");
         all.host("read any image that is not sealed, and any public layer");
         if !forwards.is_empty() {
             all.host(format!("connect to these ports of the pod's loopback: {}", listed(forwards)));

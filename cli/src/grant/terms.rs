@@ -5,11 +5,18 @@ use std::env;
 use anyhow::{Context, Result, ensure};
 use tcx_image::Location;
 use tcx_pki::Digest;
-use tcx_policy::{ContainerGrant, Share, Tmpfs, Ulimit, capabilities, signals};
+use tcx_policy::{
+    ContainerGrant, Share, Tmpfs, Ulimit, capabilities,
+    secrets::{SecretFile, SecretName, Secrets},
+    signals,
+};
+
+use super::secrets;
 
 type Command = Vec<String>;
 
 const CONTAINER: &str = "The container";
+const SECRETS: &str = "Secrets, from `tcx secret set`";
 pub const HOST: &str = "What the host may do";
 
 #[derive(clap::Args)]
@@ -63,6 +70,16 @@ pub struct Request {
     /// Disable setuid programs and file capabilities
     #[arg(long, help_heading = CONTAINER)]
     no_new_privileges: bool,
+
+    /// Deliver this secret in memory, as /run/secrets/NAME or /run/secrets/FILE: root's, and by default of mode 444
+    #[arg(long, value_name = "NAME[=FILE[:MODE[:GID]]]", value_parser = secrets::file, help_heading = SECRETS)]
+    secret: Vec<(String, SecretFile)>,
+    /// Deliver it as a variable, by default of the secret's name
+    #[arg(long, value_name = "VARIABLE[=NAME]", value_parser = secrets::variable, help_heading = SECRETS)]
+    secret_env: Vec<(String, SecretName)>,
+    /// Put it in the place of each {{NAME}} in the arguments after `--`
+    #[arg(long, value_name = "NAME", help_heading = SECRETS)]
+    secret_arg: Vec<SecretName>,
 
     /// Write to standard input, with `docker run -i`
     #[arg(short = 'i', long, help_heading = HOST)]
@@ -133,6 +150,11 @@ impl Request {
             init: self.init,
             sysctls: self.sysctl.iter().cloned().collect(),
             shares: self.share.iter().cloned().collect(),
+            secrets: Secrets {
+                variables: secrets::distinct(&self.secret_env)?,
+                args: self.secret_arg.iter().cloned().collect(),
+                files: secrets::distinct(&self.secret)?,
+            },
             ..ContainerGrant::new(image)
         })
     }
@@ -223,6 +245,9 @@ mod tests {
             "--share data",
             "--sysctl net.x",
             "--ulimit nofile",
+            "--secret a=b:999",
+            "--secret a --secret b=a",
+            "--secret-env A=",
             r#"--exec ["a""#,
             "sh",
         ] {

@@ -1,12 +1,13 @@
-//! Checking a running VM from afar, with fresh evidence and on nobody's word.
+//! Checking a VM on nobody's word: from afar with fresh evidence, or offline by an application's bundle.
 
 use serde::Serialize;
 use tcx_evidence::{
-    Attestation, Attested, Check, Expected, GuestRole, Outcome, Platform, Purpose, References,
+    Attestation, Attested, Check, Expected, GuestRole, Outcome, Platform, Purpose, References, Stated,
+    Statement,
 };
 use tcx_pki::{
-    Code, Digest, Name, Peer, Refusal, Result, Role, Time, random, refusal, require,
-    statements::{Mode, Receipt},
+    Code, Digest, Domain, Name, Peer, Refusal, Result, Role, Time, random, refusal, require,
+    statements::{Mode, Receipt, RootVmList},
 };
 use tcx_proto::{
     agent::{Request, request::Call, response::Answer},
@@ -66,12 +67,20 @@ pub async fn attest(
     let now = deploy.now().await?;
     let (references, mut report) = (deploy.references(now).await?, Report::default());
     match challenge(io, identity, &references, now).await {
-        Ok(proven) => report.judge(&proven, identity, deploy, expected, now).await?,
+        Ok(proven) => {
+            report.judge_vm(&proven.attested, "fresh evidence", deploy.root_vms(now).await?, &proven.vm, now);
+            match receipt(&proven, &deploy.domain) {
+                Ok(receipt) => {
+                    let grant =
+                        async { note_if_own(grant(&receipt, expected)?, &receipt, identity, deploy).await };
+                    report.record("grant", grant.await);
+                    report.judge_binding(&receipt, &proven.images, expected);
+                }
+                Err(refusal) => report.record("owner", Err(refusal)),
+            }
+        }
         Err(refusal) if refusal.code == Code::Unavailable => return Err(refusal),
-        Err(refusal) => report.record(
-            if refusal.code == Code::UnknownMeasurement { "measurement" } else { "platform" },
-            Err(refusal),
-        ),
+        Err(refusal) => report.reject(refusal),
     }
     Ok(report.concluded(references.acceptance.simulator_root.is_some()))
 }
@@ -125,6 +134,39 @@ impl Report {
         report.concluded(false)
     }
 
+    /// For the bundle of an application in `domain`. Its data are the caller's to compare.
+    pub fn of_statement(statement: &Statement, domain: Digest, expected: &Expectation, now: Time) -> Self {
+        let mut report = Self::default();
+        match statement.verify(domain, now) {
+            Ok(Stated { attested, workload, references, root_vms, .. }) => {
+                report.judge_vm(&attested, "an application's evidence", root_vms, &workload.vm, now);
+                report.judge_binding(&workload.receipt, &statement.images, expected);
+                report.record("grant", grant(&workload.receipt, expected));
+                report.concluded(references.acceptance.simulator_root.is_some())
+            }
+            Err(refusal) => {
+                report.reject(refusal);
+                report.concluded(false)
+            }
+        }
+    }
+
+    /// A check of the caller's own.
+    pub fn add(&mut self, check: Check) {
+        if check.result == Outcome::Fail {
+            self.ok = false;
+            (self.confidential, self.verdict) = verdict(self, false);
+        }
+        self.checks.push(check);
+    }
+
+    fn reject(&mut self, refusal: Refusal) {
+        self.record(
+            if refusal.code == Code::UnknownMeasurement { "measurement" } else { "platform" },
+            Err(refusal),
+        );
+    }
+
     fn concluded(mut self, domain_accepts_sim: bool) -> Self {
         self.checks = CHECKS
             .map(|name| {
@@ -139,23 +181,15 @@ impl Report {
         self
     }
 
-    async fn judge(
-        &mut self,
-        proven: &Proven,
-        identity: &Identity,
-        deploy: &Deploy,
-        expected: &Expectation,
-        now: Time,
-    ) -> Result<()> {
-        let Proven { vm, attested, images, .. } = proven;
+    fn judge_vm(&mut self, attested: &Attested, what: &str, list: RootVmList, vm: &Peer, now: Time) {
         (self.platform, self.measurement, self.key) =
             (Some(attested.platform), Some(attested.measurement), Some(vm.key.id()));
         self.record(
             "platform",
-            Ok(format!("{}; fresh evidence for key {}", attested.platform.describe(), vm.key.id().short())),
+            Ok(format!("{}; {what} for key {}", attested.platform.describe(), vm.key.id().short())),
         );
         self.record("measurement", Ok(attested.measurement.to_string()));
-        let root_vm = deploy.root_vms(now).await?.vouch_for_vm(vm, now);
+        let root_vm = list.vouch_for_vm(vm, now);
         self.record(
             "root_vm",
             root_vm.map(|root_vm| {
@@ -166,22 +200,15 @@ impl Report {
                 )
             }),
         );
+    }
 
-        let receipt = match receipt(proven, deploy) {
-            Ok(receipt) => receipt,
-            Err(refusal) => {
-                self.record("owner", Err(refusal));
-                return Ok(());
-            }
-        };
+    fn judge_binding(&mut self, receipt: &Receipt, images: &[Digest], expected: &Expectation) {
         (self.host, self.owner, self.mode) =
             (Some(receipt.host.clone()), Some(receipt.owner.clone()), Some(receipt.mode));
-        (self.images, self.grant) = (images.clone(), Some(receipt.grant));
-        self.record("owner", owner(&receipt, expected));
+        (self.images, self.grant) = (images.into(), Some(receipt.grant));
+        self.record("owner", owner(receipt, expected));
         self.record("mode", Ok(describe(receipt.mode).into()));
-        self.record("image", image(images, &receipt, expected));
-        self.record("grant", grant(&receipt, identity, deploy, expected).await);
-        Ok(())
+        self.record("image", image(images, receipt, expected));
     }
 
     fn record(&mut self, name: &'static str, result: Result<String>) {
@@ -189,9 +216,9 @@ impl Report {
     }
 }
 
-fn receipt(proven: &Proven, deploy: &Deploy) -> Result<Receipt> {
+fn receipt(proven: &Proven, domain: &Domain) -> Result<Receipt> {
     require!(!proven.receipt.is_empty(), NoGrant, "the VM is not bound to any owner");
-    let receipt = deploy.domain.open_undated::<Receipt>(&proven.receipt)?.document;
+    let receipt = domain.open_undated::<Receipt>(&proven.receipt)?.document;
     require!(receipt.vm == proven.attested.key, BadEvidence, "the VM shows another VM's receipt");
     Ok(receipt)
 }
@@ -231,12 +258,7 @@ fn image(running: &[Digest], receipt: &Receipt, expected: &Expectation) -> Resul
     Ok(list)
 }
 
-async fn grant(
-    receipt: &Receipt,
-    identity: &Identity,
-    deploy: &Deploy,
-    expected: &Expectation,
-) -> Result<String> {
+fn grant(receipt: &Receipt, expected: &Expectation) -> Result<String> {
     let id = receipt.grant.to_string();
     if let Some(wanted) = &expected.grant {
         tcx_policy::check_id_prefix(wanted)?;
@@ -245,9 +267,20 @@ async fn grant(
     if receipt.mode != Mode::Granted {
         return Ok(format!("{id}, made for this VM alone"));
     }
-    if receipt.owner != identity.name {
-        return Ok(format!("{id}, signed by {}", receipt.owner));
+    Ok(format!("{id}, signed by {}", receipt.owner))
+}
+
+/// Only its owner can learn whether a grant has been revoked.
+async fn note_if_own(
+    detail: String,
+    receipt: &Receipt,
+    identity: &Identity,
+    deploy: &Deploy,
+) -> Result<String> {
+    if receipt.mode != Mode::Granted || receipt.owner != identity.name {
+        return Ok(detail);
     }
+    let id = receipt.grant.to_string();
     let record = deploy.grant(&id).await?;
     Ok(format!("{id}, signed by you{}", if record.revoked { "; revoked since this VM started" } else { "" }))
 }

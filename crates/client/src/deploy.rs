@@ -6,7 +6,9 @@ use tcx_evidence::References;
 use tcx_pki::{Credential, Digest, Domain, Result, Role, Time, refusal, statements::RootVmList};
 use tcx_proto::{
     common::{Empty, Version},
-    deploy::{deploy_client::DeployClient, directory_client::DirectoryClient, host_list},
+    deploy::{
+        deploy_client::DeployClient, directory_client::DirectoryClient, host_list, vault_client::VaultClient,
+    },
 };
 use tcx_transport::{Clock, Session, ask, channel, deadline, greet, tls};
 use tokio::net::TcpStream;
@@ -19,6 +21,7 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 pub struct Deploy {
     pub rpc: DeployClient<Channel>,
     pub directory: DirectoryClient<Channel>,
+    pub vault: VaultClient<Channel>,
     pub domain: Domain,
 }
 
@@ -56,9 +59,9 @@ pub(crate) async fn dial(
     let tls = tls::connect(io, tls::Server { domain, role: Role::Service, now: None }, credential).await;
     let tls = tls.map_err(|e| e.context(format!("{WHO} at {address}")))?;
     let channel = channel(tls.io).await?;
-    let (mut rpc, directory) = (DeployClient::new(channel.clone()), DirectoryClient::new(channel));
+    let (mut rpc, directory) = (DeployClient::new(channel.clone()), DirectoryClient::new(channel.clone()));
     greet(WHO, rpc.hello(Version::ours())).await?;
-    Ok((Deploy { rpc, directory, domain: tls.domain }, tls.session))
+    Ok((Deploy { rpc, directory, vault: VaultClient::new(channel), domain: tls.domain }, tls.session))
 }
 
 pub(crate) async fn tcp(who: &str, address: &str) -> Result<TcpStream> {

@@ -12,6 +12,7 @@ pub mod kubectl;
 mod one_off;
 mod pod_route;
 pub mod remote;
+mod secrets;
 
 pub use agent::{Agent, Lane, Opened};
 pub use deploy::Deploy;

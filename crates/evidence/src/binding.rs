@@ -12,6 +12,8 @@ pub enum Purpose<'a> {
     Bind { nonce: &'a [u8; 32], selector: &'a [u8] },
     /// To answer a caller's challenge, on what the VM is bound to and runs.
     Prove { nonce: &'a [u8], session: &'a [u8; 32], receipt: &'a [u8], images: &'a [Digest] },
+    /// To vouch for an application's own data, with the same.
+    Application { data: &'a [u8; 64], receipt: &'a [u8], images: &'a [Digest] },
 }
 
 impl Purpose<'_> {
@@ -23,6 +25,10 @@ impl Purpose<'_> {
             Self::Prove { nonce, session, receipt, images } => (
                 "tcx v1 prove",
                 [nonce, session, receipt].into_iter().chain(images.iter().map(|id| &id.0[..])).collect(),
+            ),
+            Self::Application { data, receipt, images } => (
+                "tcx v1 application",
+                [data, receipt].into_iter().chain(images.iter().map(|id| &id.0[..])).collect(),
             ),
         };
         let mut hash = Context::new(&SHA512);

@@ -4,7 +4,8 @@ use tcx_pki::{Result, refusal};
 
 use crate::snp;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
 pub enum Format {
     Snp,
     Tdx,

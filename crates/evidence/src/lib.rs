@@ -17,6 +17,7 @@ pub mod input;
 pub mod measure;
 mod references;
 pub mod snp;
+mod statement;
 pub mod tdx;
 mod verify;
 
@@ -26,4 +27,5 @@ pub use binding::{Purpose, host_data};
 pub use evidence::{Evidence, Format};
 pub use measure::{MAX_VCPUS, Measurement};
 pub use references::{GuestRole, Platform, Reference, References};
+pub use statement::{Stated, Statement};
 pub use verify::{Attestation, Attested, Expected};

@@ -70,6 +70,18 @@ impl Machine {
         }
     }
 
+    /// How many encrypted guests the processor has keys for, if the kernel's `misc` controller says.
+    pub fn guest_capacity(&self, platform: Platform) -> Option<u64> {
+        let resource = match platform {
+            Platform::Snp => "sev_es ",
+            Platform::Tdx => "tdx ",
+            Platform::Sim => return None,
+        };
+        self.read("/sys/fs/cgroup/misc.capacity")?
+            .lines()
+            .find_map(|line| line.strip_prefix(resource)?.parse().ok())
+    }
+
     /// The chip's id, from the security processor: for a host that masks it in reports.
     pub fn snp_chip_id(&self) -> Result<Vec<u8>> {
         let failed =

@@ -95,3 +95,10 @@ fn the_software_is_examined_too() {
     ];
     assert_eq!(lacks(&present.map(|path| (path, ""))), ["qemu"]);
 }
+
+#[test]
+fn the_number_of_encrypted_guests_is_the_platforms_own() {
+    let (_root, told) = machine(&[("sys/fs/cgroup/misc.capacity", "sev 410\nsev_es 99\ntdx 63\n")]);
+    assert_eq!(Platform::ALL.map(|platform| told.guest_capacity(platform)), [Some(99), Some(63), None]);
+    assert_eq!(machine(&SNP).1.guest_capacity(Platform::Snp), None);
+}

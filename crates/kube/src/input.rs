@@ -3,11 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use tcx_layer::ImageConfig;
+use tcx_policy::secrets::SecretName;
 
 use crate::{
     Allow, Note, Place, Workload,
     allow::Allowed,
     field::Field,
+    import::{Import, Imported},
     note::Notes,
     object::Object,
     pod::{self, Context},
@@ -63,9 +65,20 @@ impl Input {
         allowed: &[Allow],
         images: &BTreeMap<String, Result<ImageConfig, String>>,
     ) -> Result<Review, Vec<Note>> {
+        self.review_importing(allowed, images, None).map(|(review, _)| review)
+    }
+
+    /// With the names of the owner's `stored` secrets, the pods' Secrets are moved among those.
+    pub fn review_importing(
+        &self,
+        allowed: &[Allow],
+        images: &BTreeMap<String, Result<ImageConfig, String>>,
+        stored: Option<&BTreeSet<SecretName>>,
+    ) -> Result<(Review, Imported), Vec<Note>> {
+        let import = stored.map(Import::new);
         let (notes, allowed) = (Notes::default(), Allowed::new(allowed));
         let objects = self.objects(&notes);
-        let context = Context { objects: &objects, allowed: &allowed, images };
+        let context = Context { objects: &objects, allowed: &allowed, images, import: import.as_ref() };
         let mut workloads = Vec::new();
         for object in &objects {
             match object.template() {
@@ -73,6 +86,7 @@ impl Input {
                 None => object.warn_of_containers(),
             }
         }
+        let imported = import.map(|import| import.finish(&objects)).unwrap_or_default();
         for file in &self.files {
             for (line, key) in file.documents.iter().flat_map(|document| &document.replaced) {
                 let place = Place { file: file.name.clone(), line: *line };
@@ -85,7 +99,7 @@ impl Input {
         }
         match notes.to_vec() {
             notes if notes.iter().any(|note| note.is_refusal) => Err(notes),
-            warnings => Ok(Review { workloads, warnings }),
+            warnings => Ok((Review { workloads, warnings }, imported)),
         }
     }
 
@@ -99,13 +113,16 @@ impl Input {
                 for change in changes.iter().filter(|change| change.document == number) {
                     wanted.set(&change.path, change.value.clone());
                 }
+                number += 1;
+                if wanted != document.root && *wanted.value == yaml::Value::Null {
+                    continue;
+                }
                 text += &yaml::rewrite(&file.text, document, &wanted).unwrap_or_else(|afresh| {
                     warnings.push(Place { file: file.name.clone(), line: wanted.line }.warning(
                         "this document cannot be edited in place, as when an alias shares what must change, so it is printed without its anchors and comments",
                     ));
                     afresh
                 });
-                number += 1;
             }
             // Before the first too, or kubectl would take all of them for JSON if that one is.
             if self.files.len() > 1 && !text.starts_with("---\n") {

@@ -9,6 +9,7 @@
 
 mod allow;
 mod field;
+mod import;
 mod input;
 mod note;
 mod object;
@@ -17,6 +18,7 @@ mod workload;
 mod yaml;
 
 pub use allow::Allow;
+pub use import::Imported;
 pub use input::{Input, Review};
 pub use note::{Note, Place};
 pub use workload::{Change, Pinned, Workload};

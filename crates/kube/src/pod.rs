@@ -21,6 +21,7 @@ use crate::{
     Change, Workload,
     allow::Allowed,
     field::Field,
+    import::Import,
     object::Object,
     workload::{GRANT_ANNOTATION, RUNTIME_CLASS},
     yaml::Value,
@@ -41,6 +42,7 @@ pub struct Context<'a> {
     pub objects: &'a [Object<'a>],
     pub allowed: &'a Allowed<'a>,
     pub images: &'a BTreeMap<String, Result<ImageConfig, String>>,
+    pub import: Option<&'a Import<'a>>,
 }
 
 /// What is the same for every container of a pod.

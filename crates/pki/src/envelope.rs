@@ -63,7 +63,7 @@ impl Envelope {
     }
 
     /// The signer's own.
-    pub(crate) fn into_certificate(self) -> Vec<u8> {
+    pub fn into_certificate(self) -> Vec<u8> {
         self.chain.into_iter().next().unwrap_or_default()
     }
 

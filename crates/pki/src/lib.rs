@@ -6,6 +6,7 @@
 mod boxed;
 mod certificate;
 mod credential;
+mod delivery;
 mod digest;
 mod domain;
 pub mod encoding;
@@ -23,6 +24,7 @@ mod workload;
 
 pub use boxed::{BoxKey, BoxPublic};
 pub use credential::{Credential, Validity};
+pub use delivery::{DeliveryNote, Order};
 pub use digest::Digest;
 pub use domain::{Chain, Domain, Peer};
 pub use envelope::{Document, Envelope, Verified};

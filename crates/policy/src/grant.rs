@@ -13,6 +13,7 @@ use crate::{
     names::{check_mount_point, check_sysctl},
     network::Network,
     pod::{Member, Pod},
+    secrets::{SecretName, Secrets},
 };
 
 const MAX_BYTES: usize = 256 * 1024;
@@ -129,6 +130,8 @@ pub struct ContainerGrant {
     /// Set for each container of a pod.
     #[serde(default, skip_serializing_if = "is_default")]
     pub member: Option<Member>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub secrets: Secrets,
 }
 
 pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
@@ -237,6 +240,12 @@ impl Policy {
 }
 
 impl Terms {
+    /// Every secret that its VMs get, for a container or as a key.
+    pub fn secret_names(&self) -> BTreeSet<&SecretName> {
+        let keys = self.network.api.keys.values().flatten();
+        self.containers.iter().flat_map(ContainerGrant::secret_names).chain(keys).collect()
+    }
+
     fn is_open(&self) -> bool {
         self.pod.as_ref().is_some_and(|pod| pod.is_open)
     }
@@ -305,6 +314,7 @@ impl ContainerGrant {
             sysctls: BTreeMap::new(),
             shares: BTreeMap::new(),
             member: None,
+            secrets: Secrets::default(),
         }
     }
 
@@ -324,6 +334,14 @@ impl ContainerGrant {
                 "the variable {name} is both fixed and left to the host; choose one"
             );
         }
+        for name in self.secrets.variables.keys() {
+            require!(
+                names.insert(name),
+                Malformed,
+                "the variable {name} is a secret, and is given another way too; choose one"
+            );
+        }
+        self.secrets.validate(&self.args)?;
         require!(
             names.iter().all(|name| !name.is_empty() && !name.contains('=')),
             Malformed,

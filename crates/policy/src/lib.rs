@@ -9,6 +9,7 @@ mod names;
 pub mod network;
 pub mod pod;
 mod request;
+pub mod secrets;
 mod share;
 pub mod signals;
 mod spec;

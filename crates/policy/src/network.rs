@@ -1,5 +1,7 @@
-//! What a grant says of the sandbox's connections: channels, wrapped ports and the host's proxy.
+//! What a grant says of the sandbox's connections: channels, wrapped ports, the host's proxy, and the
+//! agent's socket for applications.
 
+mod api;
 mod pattern;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -7,11 +9,25 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 use tcx_pki::{Digest, Name, Result, encoding::to_json, refusal, require};
 
-pub use self::pattern::{Pattern, Peers};
+pub use self::{
+    api::{API_SOCKET_NAME, Api},
+    pattern::{Pattern, Peers},
+};
 use crate::grant::is_default;
 
 /// Each is an option of `tcx grant`, and after `io.tcx.` an annotation.
-pub const KEYS: [&str; 7] = ["name", "channels", "wrap", "wrap-out", "probe", "proxy-in", "proxy-out"];
+pub const KEYS: [&str; 10] = [
+    "name",
+    "channels",
+    "wrap",
+    "wrap-out",
+    "probe",
+    "proxy-in",
+    "proxy-out",
+    "attestation",
+    "key-service",
+    "key",
+];
 /// In a container.
 pub const SOCKET_DIRECTORY: &str = "/run/tcx";
 pub const SOCKET_NAME: &str = "channels.sock";
@@ -48,6 +64,8 @@ pub struct Network {
     /// Those at which the host answers.
     #[serde(skip_serializing_if = "is_default")]
     pub proxy_out: BTreeSet<u16>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub api: Api,
 }
 
 pub type Headers = Vec<(String, String)>;
@@ -63,7 +81,7 @@ pub struct Outbound {
 impl Network {
     /// Adds what an option says, or an annotation, whose rules are between spaces or semicolons.
     pub fn add(&mut self, key: &str, value: &str) -> Result<()> {
-        let is_list = matches!(key, "name" | "proxy-in" | "proxy-out");
+        let is_list = matches!(key, "name" | "proxy-in" | "proxy-out" | "key");
         let is_between = |c: char| c.is_whitespace() || c == ';' || (is_list && c == ',');
         // Spaces after a comma are within one rule.
         let value = value.split(',').map(str::trim).collect::<Vec<_>>().join(",");
@@ -92,6 +110,11 @@ impl Network {
         !self.inbound.is_empty() || !self.outbound.is_empty()
     }
 
+    /// Whether its containers get [`SOCKET_DIRECTORY`].
+    pub fn has_sockets(&self) -> bool {
+        self.channels || self.api.is_offered()
+    }
+
     /// Stands for all but the probes, which a pod's annotations leave out.
     pub fn id(&self) -> Result<Digest> {
         Ok(Digest::of(&to_json(&Self { probes: BTreeMap::new(), ..self.clone() })?))
@@ -99,6 +122,7 @@ impl Network {
 
     pub fn validate(&self) -> Result<()> {
         require!(self.names.len() <= MAX_NAMES, Malformed, "a workload has at most {MAX_NAMES} names");
+        self.api.validate()?;
         let ports = || {
             let targets = self.outbound.iter().flat_map(|(port, rule)| [port, &rule.port]);
             self.inbound.keys().chain(targets).chain(&self.proxy_in).chain(&self.proxy_out)
@@ -134,12 +158,13 @@ impl Network {
         let sides = |form: &str| {
             rule.split_once('=').ok_or_else(|| refusal!(Malformed, "{rule:?} is not a rule; write {form}"))
         };
+        let flag = || rule.parse().map_err(|_| refusal!(Malformed, "write true or false, not {rule:?}"));
         match key {
             "name" => drop(self.names.insert(rule.parse()?)),
-            "channels" => {
-                self.channels =
-                    rule.parse().map_err(|_| refusal!(Malformed, "write true or false, not {rule:?}"))?
-            }
+            "channels" => self.channels = flag()?,
+            "attestation" => self.api.attestation = flag()?,
+            "key-service" => self.api.key_service = flag()?,
+            "key" => self.api.add_key(rule)?,
             "wrap" => {
                 let (own, peers) = sides("PORT=PEER,..., such as 6379=web,bob/*")?;
                 let (own, peers) = (port(own)?, peers.parse::<Peers>()?);

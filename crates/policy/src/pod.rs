@@ -100,9 +100,9 @@ pub struct MemberRequest {
 impl Member {
     pub(crate) fn validate(&self, container: &ContainerGrant) -> Result<()> {
         require!(
-            container.env.is_empty() && container.host_env.is_empty(),
+            container.env.is_empty() && container.host_env.is_empty() && is_default(&container.secrets),
             Malformed,
-            "a pod's container has variables, and no env or host_env"
+            "a pod's container has variables, and no env, host_env or secrets"
         );
         require!(
             self.stage != Stage::Init || self.restart != Restart::Always,
@@ -140,7 +140,11 @@ impl Member {
                     && parts(&sub_path).eq(parts(&asked.sub_path))
             })
         };
-        let pinned = self.copies.iter().filter(|(_, copied)| !copied.pinned.is_empty()).map(|(path, _)| path);
+        let pinned = self
+            .copies
+            .iter()
+            .filter(|(_, copied)| !copied.pinned.is_empty() || !copied.secrets.is_empty())
+            .map(|(path, _)| path);
         let mut added = asked.scratch.keys().filter(|path| !is_same(path)).chain(
             asked
                 .copies

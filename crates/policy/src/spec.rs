@@ -12,8 +12,9 @@ use tcx_pki::{Name, Result, refusal, require};
 use crate::{
     Caller, ContainerGrant, ContainerRequest, Share, Tmpfs, User,
     network::SOCKET_DIRECTORY,
-    pod::{Copied, Environment, Scratch},
+    pod::{self, Copied, Environment, Member, Scratch},
     request::{DEFAULT_PATH, DEFAULT_TERM, chosen_by_host, name_of},
+    secrets::{self, Values},
     signals,
 };
 
@@ -70,14 +71,26 @@ pub struct Layout<'a> {
 
 impl Plan {
     pub fn new(config: &ImageConfig, grant: &ContainerGrant, request: &ContainerRequest) -> Result<Self> {
+        Self::with_secrets(config, grant, request, &Values::default())
+    }
+
+    /// `values` has every secret that the grant names.
+    pub fn with_secrets(
+        config: &ImageConfig,
+        grant: &ContainerGrant,
+        request: &ContainerRequest,
+        values: &Values,
+    ) -> Result<Self> {
         let member = grant.member.as_ref();
-        let pods = member.map(|member| Environment::of(member, request)).transpose();
-        let pods = pods.map_err(|excess| refusal!(NotGranted, "the grant does not allow {excess}"))?;
-        let expanded = |words: &[String]| pods.as_ref().map_or(words.into(), |pods| pods.expand_all(words));
+        let pods = member.map(|member| environment(member, request, values)).transpose()?;
+        let expanded = |words: &[String]| match &pods {
+            Some(pods) => Ok(pods.expand_all(words)),
+            None => words.iter().map(|word| grant.secrets.fill_in(word, values)).collect::<Result<Vec<_>>>(),
+        };
         let mut args = match member.map(|member| &member.command).filter(|command| !command.is_empty()) {
-            Some(command) => [expanded(command), expanded(&grant.args)].concat(),
+            Some(command) => [expanded(command)?, expanded(&grant.args)?].concat(),
             None if grant.args.is_empty() => [&config.entrypoint[..], &config.cmd].concat(),
-            None => [config.entrypoint.clone(), expanded(&grant.args)].concat(),
+            None => [config.entrypoint.clone(), expanded(&grant.args)?].concat(),
         };
         require!(!args.is_empty(), Malformed, "the image has no command; give one after `--` in `tcx grant`");
         if grant.init {
@@ -87,13 +100,15 @@ impl Plan {
         let terminal = request.terminal && grant.terminal;
         let chosen =
             || request.env.iter().map(String::as_str).filter(|variable| chosen_by_host(variable, grant));
+        let secret = |(name, secret)| Ok(format!("{name}={}", values.text(secret)?));
+        let secret_variables = grant.secrets.variables.iter().map(secret).collect::<Result<Vec<_>>>()?;
         // Later ones win. The host's HOSTNAME is only a default; what the grant leaves to it is not.
         let layers = [DEFAULT_PATH]
             .into_iter()
             .chain(chosen())
             .chain(terminal.then_some(DEFAULT_TERM))
             .chain(pods.iter().flat_map(|pods| &pods.defaults).map(String::as_str))
-            .chain(config.env.iter().chain(&grant.env).map(String::as_str))
+            .chain(config.env.iter().chain(&grant.env).chain(&secret_variables).map(String::as_str))
             .chain(pods.iter().flat_map(|pods| &pods.granted).map(String::as_str))
             .chain(chosen().filter(|variable| grant.host_env.contains(name_of(variable))));
         let env = merged(layers);
@@ -121,6 +136,12 @@ impl Plan {
             copies.clone_from(&member.copies);
             copies.retain(|path, _| request.member.as_ref().is_some_and(|asked| asked.copies.contains(path)));
         }
+        if !grant.secrets.files.is_empty() {
+            copies.insert(
+                secrets::DIRECTORY.into(),
+                Copied { secrets: grant.secrets.files.clone(), ..Copied::default() },
+            );
+        }
         let plan = Self {
             args,
             scratch,
@@ -137,16 +158,23 @@ impl Plan {
             has_socket: false,
             grant: grant.clone(),
         };
+        require!(
+            grant.secrets.files.is_empty()
+                || plan.mount_points().filter(|path| path.starts_with(secrets::DIRECTORY)).count() == 1,
+            NotGranted,
+            "{} holds the secret files; move the mount that is there",
+            secrets::DIRECTORY
+        );
         plan.require_nothing_below_shares()?;
         Ok(plan)
     }
 
-    /// With the socket for channels.
+    /// With the agent's sockets.
     pub fn with_socket(self) -> Result<Self> {
         require!(
             self.mount_points().all(|other| !other.starts_with(SOCKET_DIRECTORY)),
             NotGranted,
-            "{SOCKET_DIRECTORY} holds the socket for channels; move the mount that is there"
+            "{SOCKET_DIRECTORY} holds the agent's sockets; move the mount that is there"
         );
         let plan = Self { has_socket: true, ..self };
         plan.require_nothing_below_shares().map(|()| plan)
@@ -330,6 +358,18 @@ impl Plan {
         mounts.extend(sandbox_files.map(|(path, source)| mount(path, "bind", source, access)));
         mounts
     }
+}
+
+fn environment(member: &Member, request: &ContainerRequest, values: &Values) -> Result<Environment> {
+    let mut secrets = BTreeMap::new();
+    for variable in &member.variables {
+        if let pod::Value::Secret(name) = &variable.value {
+            secrets.insert(name, values.text(name)?);
+        }
+    }
+    Environment::of(member, request)
+        .and_then(|_| Environment::with(member, request, Some(&secrets)))
+        .map_err(|excess| refusal!(NotGranted, "the grant does not allow {excess}"))
 }
 
 /// No `emptyDir` can have this name.

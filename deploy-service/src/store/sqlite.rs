@@ -20,6 +20,7 @@ const MIGRATIONS: &[&str] = &[
     include_str!("migrations/0001-initial.sql"),
     include_str!("migrations/0002-kept-disks.sql"),
     include_str!("migrations/0003-names.sql"),
+    include_str!("migrations/0004-secrets.sql"),
 ];
 
 const BUSY_TIMEOUT: Duration = Duration::from_secs(30);

@@ -55,7 +55,7 @@ impl Tenancy for Api {
                     .name
                     .to_string(),
                 used: Some(tenant.used().await?),
-                limit: Some(terms.limit()),
+                limit: Some(tenant.limit),
                 lease_seconds: terms.lease.as_secs(),
             })
         };

@@ -194,3 +194,42 @@ async fn an_owner_that_has_used_its_turns_holds_up_only_itself() {
     turns.clear();
     assert_eq!((alices.0.await.unwrap(), alices.1.await.unwrap().bytes), (Code::OverQuota, 0));
 }
+
+#[tokio::test]
+async fn an_owners_own_quota_counts_the_vms_that_the_host_starts_too() {
+    let scene = Scene::with("max_vms = 3\nremote.vms = 9\nquotas.alice = { vms = 1, disk_mib = 7 }").await;
+    let Parts { host, fleet, .. } = &scene.parts;
+    let size = Size { memory_mib: 64, vcpus: 1 };
+    let started = |id| fleet.pretend(Record::new(host, id, Guest::Agent, size, None));
+    let label =
+        |vm: &Vm, owner: &str| fleet.label(vm, Labels { owner: owner.into(), ..Labels::default() }.into());
+    let (first, second) = (started("a"), started("b"));
+    assert_eq!([label(&first, "alice"), label(&first, "alice")], [Ok(()), Ok(())]);
+    assert!(label(&second, "alice").unwrap_err().message.contains("2 VMs for owner alice"));
+    label(&second, "bob").unwrap();
+
+    let (mut alice, request) =
+        (scene.owner("alice").await, AcquireRequest { id: "c".into(), ..Default::default() });
+    let quota = ask("", alice.tenancy.get_quota(Empty {})).await.unwrap();
+    assert_eq!(
+        (quota.used.unwrap().vms, quota.limit.unwrap().disk_mib, quota.limit.unwrap().vcpus),
+        (1, 7, 32)
+    );
+    assert!(
+        ask("", alice.host.acquire(request.clone()))
+            .await
+            .unwrap_err()
+            .message
+            .contains("quota on this host is 1")
+    );
+    started("c");
+    assert!(
+        ask("", scene.owner("bob").await.host.acquire(request))
+            .await
+            .unwrap_err()
+            .message
+            .contains("max_vms")
+    );
+    let fits = |wanted| crate::quota::require_capacity(&host.config, Some(3), wanted).is_ok();
+    assert_eq!([2, 3].map(fits), [true, false]);
+}

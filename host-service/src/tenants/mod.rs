@@ -22,7 +22,7 @@ use crate::{
     error::During,
     fleet::{Fleet, check_id},
     host::Host,
-    tap,
+    quota, tap,
     vm::{Guest, Lease, Record, Size, Vm},
 };
 
@@ -32,7 +32,7 @@ const BOOTS_AT_ONCE: usize = 2;
 const UPLOADS_AT_ONCE: usize = 4;
 const MAX_ATTEMPT: usize = 32;
 
-/// `[remote]` in the configuration. The amounts are each owner's.
+/// `[remote]` in the configuration. The amounts are each owner's, unless it has a quota of its own.
 #[derive(Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Terms {
@@ -69,25 +69,8 @@ impl Default for Terms {
 }
 
 impl Terms {
-    pub fn limit(&self) -> Amounts {
+    fn limit(&self) -> Amounts {
         Amounts { vms: self.vms, vcpus: self.vcpus, memory_mib: self.memory_mib, disk_mib: self.disk_mib }
-    }
-
-    /// `records` are all of one owner's VMs, with the one that it asks for.
-    fn require_room_for(&self, records: &[Record]) -> Result<()> {
-        let wanted = running(records);
-        for (wanted, most, what) in [
-            (wanted.vms, self.vms, "VMs"),
-            (wanted.vcpus, self.vcpus, "vCPUs"),
-            (wanted.memory_mib, self.memory_mib, "MiB of memory"),
-        ] {
-            require!(
-                wanted <= most,
-                OverQuota,
-                "this would make {wanted} {what}, and your quota on this host is {most}; stop a container, or ask the host's operator for more"
-            );
-        }
-        Ok(())
     }
 }
 
@@ -101,6 +84,7 @@ pub struct Tenants {
 
 pub struct Tenant {
     pub name: Name,
+    pub limit: Amounts,
     store: Store,
     fleet: Arc<Fleet>,
     boots: Arc<Semaphore>,
@@ -159,10 +143,12 @@ impl Tenants {
         if let Some(tenant) = known.get(name) {
             return Ok(tenant.clone());
         }
+        let limit = self.host.config.limit_of(name, terms.limit());
         let store =
-            Store::open(self.directory().join(name.as_str()), terms.disk_mib.saturating_mul(1 << 20))?;
+            Store::open(self.directory().join(name.as_str()), limit.disk_mib.saturating_mul(1 << 20))?;
         let tenant = Tenant {
             name: name.clone(),
+            limit,
             store,
             fleet: self.fleet.clone(),
             boots: Semaphore::new(BOOTS_AT_ONCE).into(),
@@ -206,7 +192,6 @@ impl Tenant {
         request: AcquireRequest,
         size: Size,
     ) -> Result<Arc<Vm>> {
-        let terms = tcx_proto::required(host.config.remote.as_ref(), "terms")?;
         require!(
             request.cgroup.is_empty() && !request.end_with_caller && request.attempt.len() <= MAX_ATTEMPT,
             Malformed,
@@ -220,11 +205,7 @@ impl Tenant {
             self.fleet.release(&id).await;
         }
         let wanted = Record { lease: Some(lease), ..Record::new(host, &id, Guest::Agent, size, None) };
-        let admit = |mut all: Vec<Record>| {
-            all.retain(|record| record.is_leased_to(&self.name));
-            terms.require_room_for(&all)
-        };
-        self.fleet.acquire(wanted, admit).await
+        self.fleet.acquire(wanted, |all| quota::require_room(&self.name, self.limit, &all)).await
     }
 
     /// Charges the writable disk, and fills in the paths. The request names only what is in this owner's store.
@@ -250,11 +231,8 @@ impl Tenant {
     }
 
     pub async fn used(self: &Arc<Self>) -> Result<Amounts> {
-        self.with_store(|store, vms| {
-            let vms = vms();
-            Ok(Amounts { disk_mib: store.used(&vms)?.div_ceil(1 << 20), ..running(&vms) })
-        })
-        .await
+        let bytes = self.with_store(|store, vms| store.used(&vms())).await?;
+        Ok(Amounts { disk_mib: bytes.div_ceil(1 << 20), ..quota::running(&self.name, &self.fleet.live()) })
     }
 
     /// Those that have not ended.
@@ -270,16 +248,6 @@ pub fn qualified(owner: &Name, id: &str) -> String {
 
 async fn turn(places: &Arc<Semaphore>) -> Result<Turn> {
     places.clone().acquire_owned().await.during("wait for its turn")
-}
-
-fn running(records: &[Record]) -> Amounts {
-    let sum = |amount: fn(&Size) -> u32| records.iter().map(|record| u64::from(amount(&record.size))).sum();
-    Amounts {
-        vms: records.len() as u64,
-        vcpus: sum(|size| size.vcpus),
-        memory_mib: sum(|size| size.memory_mib),
-        disk_mib: 0,
-    }
 }
 
 async fn collect(tenants: Weak<Tenants>, keep: Duration) {

@@ -30,7 +30,7 @@ use tokio::{
     task::JoinSet,
 };
 
-pub use self::record::{Disk, Guest, Lease, Record, Size};
+pub use self::record::{Disk, Guest, Labels, Lease, Record, Size};
 use self::{console::Console, processes::Processes};
 use crate::{
     cgroup, guest_api,

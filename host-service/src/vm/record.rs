@@ -105,6 +105,10 @@ impl Record {
         }
     }
 
+    pub fn is_owned_by(&self, owner: &Name) -> bool {
+        self.lease.as_ref().map_or(self.labels.owner == owner.as_str(), |lease| lease.owner == *owner)
+    }
+
     pub fn is_leased_to(&self, owner: &Name) -> bool {
         self.lease.as_ref().is_some_and(|lease| lease.owner == *owner)
     }

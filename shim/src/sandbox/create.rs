@@ -162,7 +162,7 @@ pub async fn bind(
     // Whoever asks for a wrapped port must not get a plain one.
     ensure!(
         plan.network == Default::default() || bound.network == plan.network.id()?.0,
-        "the annotations about names, channels and ports differ from grant {:.12}, which decides; grant them, or leave them out [not-granted]",
+        "the annotations about names, channels, ports and keys differ from grant {:.12}, which decides; grant them, or leave them out [not-granted]",
         bound.grant
     );
     vm.label(Labels { owner: bound.owner, grant: bound.grant, mode: bound.mode, ..labels }).await

@@ -36,6 +36,9 @@ image_of() {
     docker build --quiet --tag "$1" --file - "$1" <<<$'FROM busybox\nCOPY . /' &>/dev/null
 }
 
+# import_root DIR NAME
+import_root() { tar --create --directory "$1" --exclude './dev/*' . | docker import - "$2" >/dev/null; }
+
 # address_of CONTAINER
 address_of() { docker inspect --format '{{range .NetworkSettings.Networks}}{{.IPAddress}}{{end}}' "$1"; }
 

@@ -1,6 +1,10 @@
 //! What a grant says of any container.
 
-use tcx_policy::{ContainerGrant, Share, Ulimit, capabilities, signals};
+use tcx_policy::{
+    ContainerGrant, Share, Ulimit, capabilities,
+    secrets::{self, Secrets},
+    signals,
+};
 
 use super::{Section, listed, member};
 
@@ -29,6 +33,7 @@ pub fn explain(container: &ContainerGrant, reference: Option<&str>) -> String {
         sysctls,
         shares,
         member,
+        secrets: Secrets { variables: secret_variables, args: secret_args, files: secret_files },
     } = container;
     let mut own = Section::default();
     own.fact(format!(
@@ -76,6 +81,15 @@ pub fn explain(container: &ContainerGrant, reference: Option<&str>) -> String {
     own.facts
         .extend(tmpfs.iter().map(|(path, options)| format!("{path} is in the VM's memory ({options}).")));
     own.facts.extend(sysctls.iter().map(|(name, value)| format!("The kernel's {name} is {value:?}.")));
+
+    own.facts.extend(secret_variables.iter().map(|(name, secret)| format!("{name} is the secret {secret}.")));
+    own.facts.extend(secret_args.iter().map(|secret| format!("The secret {secret} is among its arguments.")));
+    for (name, file) in secret_files {
+        member::explain_secret(&format!("{}/{name}", secrets::DIRECTORY), file, &mut own);
+    }
+    if !container.secret_names().is_empty() {
+        own.host("learn its secrets' names and rough sizes, and hold back a new value while it runs");
+    }
 
     let signals = signals.iter().map(|signal| format!(", {}", signals::name(*signal)));
     own.host(format!("send its stop signal{} or SIGKILL at any time", signals.collect::<String>()));

@@ -2,7 +2,10 @@
 
 use std::collections::BTreeSet;
 
-use tcx_policy::pod::{Copied, Member, Pin, Restart, Scratch, Services, Shape, Stage, Value, Variable};
+use tcx_policy::{
+    pod::{Copied, Member, Pin, Restart, Scratch, Services, Shape, Stage, Value, Variable},
+    secrets::SecretFile,
+};
 
 use super::{Section, listed};
 
@@ -78,6 +81,7 @@ fn explain_variables(variables: &[Variable], own: &mut Section) {
         match value {
             Value::Fixed(_) => fixed.extend([name]),
             Value::Expanded(_) => expanded.extend([name]),
+            Value::Secret(secret) => own.fact(format!("{name} is the secret {secret}.")),
             Value::Host(Shape::Name) => {
                 own.host(format!("set {name} to any name of letters, digits, '.', '_' and '-'"))
             }
@@ -111,8 +115,12 @@ fn explain_scratch(path: &str, scratch: &Scratch, own: &mut Section) {
     ));
 }
 
+pub fn explain_secret(path: &str, SecretFile { secret, mode, group }: &SecretFile, own: &mut Section) {
+    own.fact(format!("{path} is the secret {secret}, in the VM's memory (mode {mode:04o}, group {group})."));
+}
+
 fn explain_copy(path: &str, copied: &Copied, own: &mut Section) {
-    let Copied { pinned, hosts, any } = copied;
+    let Copied { pinned, hosts, any, secrets } = copied;
     let whole = |name: &String| if name.is_empty() { path.into() } else { format!("{path}/{name}") };
     for (name, Pin { digest, mode, group }) in pinned {
         own.fact(format!(
@@ -121,6 +129,7 @@ fn explain_copy(path: &str, copied: &Copied, own: &mut Section) {
             digest.short()
         ));
     }
+    secrets.iter().for_each(|(name, file)| explain_secret(&whole(name), file, own));
     match hosts.iter().collect::<Vec<_>>()[..] {
         [] => {}
         [only] => own.host(format!("choose, change or leave out {}", whole(only))),

@@ -1,12 +1,12 @@
 //! What a grant says of the network.
 
 use tcx_pki::Name;
-use tcx_policy::network::{Network, Outbound, TCP_PROBE};
+use tcx_policy::network::{Api, Network, Outbound, TCP_PROBE};
 
 use super::{Section, listed};
 
 pub fn explain(network: &Network, owner: &Name, all: &mut Section) {
-    let Network { names, channels, inbound, outbound, probes, proxy_in, proxy_out } = network;
+    let Network { names, channels, inbound, outbound, probes, proxy_in, proxy_out, api } = network;
     if !names.is_empty() {
         all.fact(format!(
             "Its peers know it as {}.",
@@ -15,6 +15,19 @@ pub fn explain(network: &Network, owner: &Name, all: &mut Section) {
     }
     if *channels {
         all.fact("Its containers can open and take channels in its name.");
+    }
+    let Api { attestation, key_service: _, keys } = api;
+    if *attestation {
+        all.fact("Its containers can get evidence over their own data.");
+    }
+    if api.has_key_service() {
+        all.fact("Its containers have the key service, and open what was sealed to this grant or to one of its names.");
+    }
+    for (name, secret) in keys {
+        let source = secret
+            .as_ref()
+            .map_or("the same in every run".into(), |secret| format!("from the secret {secret}"));
+        all.fact(format!("They can use, and not read, the key {name}, which is {source}."));
     }
     for (port, peers) in inbound {
         all.fact(format!("Its port {port} takes only mutual TLS, from {}.", peers.describe(owner)));

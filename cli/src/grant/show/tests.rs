@@ -72,7 +72,12 @@ fn so_is_a_pods() {
         host_prefixes: [String::new()].into(),
         copies: [(
             "/conf".into(),
-            Copied { pinned: [("a".into(), pin)].into(), hosts: ["b".into()].into(), any: true },
+            Copied {
+                pinned: [("a".into(), pin)].into(),
+                hosts: ["b".into()].into(),
+                any: true,
+                ..Copied::default()
+            },
         )]
         .into(),
         message: Some("/last".into()),

@@ -1,7 +1,10 @@
 //! The files of a ConfigMap, Secret, downward-API or projected volume.
 
 use tcx_pki::Digest;
-use tcx_policy::pod::{Copied, Pin, Value, Variable, check_file_name};
+use tcx_policy::{
+    pod::{Copied, Pin, Value, Variable, check_file_name},
+    secrets::{SecretFile, SecretName},
+};
 
 use super::{
     Pod,
@@ -74,7 +77,11 @@ impl Volume<'_> {
         let (name, items) = (source.get(name_key), source.get("items").items());
         items.iter().for_each(|item| item.only("key path mode"));
         let is_cluster_ca = kind == Kind::ConfigMap && name.text() == Some(CLUSTER_CA.0) && self.has_token;
-        let data = if is_cluster_ca { Some(Data::Hosts(None)) } else { data::find(self.pod, kind, &name) };
+        let data = if is_cluster_ca {
+            Some(Data::Hosts(None))
+        } else {
+            data::find(self.pod, kind, source, name_key)
+        };
         match data {
             None => return false,
             Some(Data::Hosts(_)) if !items.is_empty() => {
@@ -82,6 +89,19 @@ impl Volume<'_> {
             }
             Some(Data::Hosts(_)) if is_cluster_ca => self.put(source, CLUSTER_CA.1, None),
             Some(Data::Hosts(_)) => self.files.any = true,
+            Some(Data::Stored(secrets)) => {
+                for item in &items {
+                    let (key, path, mode) =
+                        (item.get("key"), item.get("path"), item.get("mode").number(MAX_MODE));
+                    match key.required_text().and_then(|key| secrets.get(key)).zip(path.required_text()) {
+                        Some((secret, name)) => self.put_secret(&path, name, secret, mode),
+                        None => data::not_stored(source, &key),
+                    }
+                }
+                for (key, secret) in secrets.iter().filter(|_| items.is_empty()) {
+                    self.put_secret(source, key, secret, None);
+                }
+            }
             Some(Data::Pinned(mut contents)) => {
                 contents.values.append(&mut contents.binary);
                 for item in &items {
@@ -135,12 +155,26 @@ impl Volume<'_> {
         }
     }
 
+    fn put_secret(&mut self, field: &Field<'_>, name: &str, secret: &SecretName, mode: Option<u32>) {
+        let Pin { mode, group, .. } = self.pin(&[], mode);
+        if self.files.pinned.contains_key(&relative(name)) || self.files.hosts.contains(&relative(name)) {
+            field.refuse(format!(
+                "the kubelet would keep the earlier file {name:?} in this secret's place; rename one"
+            ));
+        }
+        self.put(field, name, None);
+        if let Some(name) = self.files.hosts.take(&relative(name)) {
+            self.files.secrets.insert(name, SecretFile { secret: secret.clone(), mode, group });
+        }
+    }
+
     /// With no pin, it is the host's. As in the kubelet, it replaces an earlier file of its name.
     fn put(&mut self, field: &Field<'_>, name: &str, pin: Option<Pin>) {
         let name = relative(name);
         if field.check(check_file_name(if name.is_empty() { "." } else { &name })).is_some() {
             self.files.pinned.remove(&name);
             self.files.hosts.remove(&name);
+            self.files.secrets.remove(&name);
             match pin {
                 Some(pin) => self.files.pinned.extend([(name, pin)]),
                 None => self.files.hosts.extend([name]),
@@ -171,6 +205,7 @@ pub(super) fn part(whole: Copied, mount: &Field<'_>, variables: &[Variable]) -> 
         pinned: whole.pinned.iter().filter_map(|(name, pin)| Some((below(name)?, *pin))).collect(),
         hosts: whole.hosts.iter().filter_map(below).collect(),
         any: false,
+        secrets: whole.secrets.iter().filter_map(|(name, file)| Some((below(name)?, file.clone()))).collect(),
     };
     if part == Copied::default() {
         // It can only be one of the keys that are not known, and no key has a '/'.

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use base64::{Engine, engine::general_purpose::STANDARD};
+use tcx_policy::secrets::SecretName;
 
 use super::Pod;
 use crate::{field::Field, object::Object};
@@ -25,6 +26,8 @@ pub enum Data {
     Pinned(Contents),
     /// With what it holds for now, if it is in the input.
     Hosts(Option<Contents>),
+    /// By key, at the Deploy Service.
+    Stored(BTreeMap<String, SecretName>),
 }
 
 impl Kind {
@@ -36,8 +39,9 @@ impl Kind {
     }
 }
 
-/// The one whose name is at `reference`. It is refused unless it is in the input or is allowed.
-pub(super) fn find(pod: &Pod<'_>, kind: Kind, reference: &Field<'_>) -> Option<Data> {
+/// The one that `source` names under `key`. It is refused unless it is in the input, is stored or is allowed.
+pub(super) fn find(pod: &Pod<'_>, kind: Kind, source: &Field<'_>, key: &str) -> Option<Data> {
+    let reference = source.get(key);
     let (name, title) = (reference.required_text()?, kind.name());
     let is_it =
         |object: &&Object<'_>| object.group.is_empty() && object.kind == title && object.name() == Some(name);
@@ -56,9 +60,15 @@ pub(super) fn find(pod: &Pod<'_>, kind: Kind, reference: &Field<'_>) -> Option<D
     if pod.allows(&lower, name) {
         return Some(Data::Hosts(contents));
     }
+    if let Some(import) =
+        pod.context.import.filter(|_| kind == Kind::Secret && (contents.is_some() || elsewhere.is_empty()))
+    {
+        let values = contents.map(|contents| contents.values);
+        return import.take((pod.object.namespace(), name), values, source).map(Data::Stored);
+    }
     match here.first() {
         Some(object) if kind == Kind::Secret => object.root.warn(format!(
-            "the cluster can read Secret {name}, though it cannot change it; keep what it must not read in a sealed image"
+            "the cluster can read Secret {name}, though it cannot change it; pass `--import-secrets` to keep it from the cluster"
         )),
         Some(_) => {}
         None => {
@@ -80,6 +90,14 @@ pub(super) fn missing(source: &Field<'_>, key: &Field<'_>) {
         key.refuse(format!(
             "there is no key {name:?} in what this refers to; add it, or set `optional: true`"
         ));
+    }
+}
+
+/// The same for a stored one. There, `optional` may be only what an earlier import wrote.
+pub(super) fn not_stored(source: &Field<'_>, key: &Field<'_>) {
+    missing(source, key);
+    if let Some(name) = key.text().filter(|_| source.get("optional").is_true()) {
+        key.warn(format!("this Secret has no key {name:?}, so the container goes without it"));
     }
 }
 

@@ -71,8 +71,11 @@ fn check_nesting(
     others.extend(mounted.keys().chain(member.copies.keys()).chain(&member.message).cloned());
     // Each name in a copied volume is a link that an update replaces, so no mount can lie at it or below.
     for (path, mount) in mounted {
-        let files =
-            member.copies.get(path).into_iter().flat_map(|copied| copied.pinned.keys().chain(&copied.hosts));
+        let files = member
+            .copies
+            .get(path)
+            .into_iter()
+            .flat_map(|copied| copied.pinned.keys().chain(&copied.hosts).chain(copied.secrets.keys()));
         for entry in files.filter_map(|name| Some(Path::new(path).join(Path::new(name).iter().next()?))) {
             if let Some(below) = others.iter().find(|other| Path::new(other).starts_with(&entry)) {
                 mount.refuse(format!(

@@ -40,6 +40,9 @@ pub(super) fn added_by_job(pod: &Pod<'_>) -> Option<&'static str> {
 fn add(member: &mut Member, field: &Field<'_>, name: String, value: Value) {
     let variables = &mut member.variables;
     let hosts = variables.iter().position(|old| old.name == name && matches!(old.value, Value::Host(_)));
+    if hosts.is_some() && matches!(value, Value::Secret(_)) {
+        field.refuse(format!("the kubelet would keep the host's value of {name} in this secret's place; give one of them another name"));
+    }
     let reference = format!("$({name})");
     variables.push(Variable { name: name.clone(), value });
     if let Some(hosts) = hosts {
@@ -61,10 +64,15 @@ fn from_source(pod: &Pod<'_>, source: &Field<'_>, member: &mut Member) {
     for (kind, key) in [(Kind::ConfigMap, "configMapRef"), (Kind::Secret, "secretRef")] {
         let reference = source.get(key);
         reference.only("name optional");
-        match reference.is_set().then(|| data::find(pod, kind, &reference.get("name"))).flatten() {
+        match reference.is_set().then(|| data::find(pod, kind, &reference, "name")).flatten() {
             Some(Data::Pinned(contents)) => {
                 for (key, bytes) in &contents.values {
                     add(member, source, format!("{prefix}{key}"), fixed(source, key, bytes));
+                }
+            }
+            Some(Data::Stored(secrets)) => {
+                for (key, secret) in secrets {
+                    add(member, source, format!("{prefix}{key}"), Value::Secret(secret));
                 }
             }
             Some(Data::Hosts(Some(contents))) => {
@@ -106,14 +114,19 @@ fn value(pod: &Pod<'_>, variable: &Field<'_>) -> Option<Value> {
 
 fn from_key(pod: &Pod<'_>, kind: Kind, source: &Field<'_>) -> Option<Value> {
     source.only("name key optional");
-    let (data, field) = (data::find(pod, kind, &source.get("name"))?, source.get("key"));
+    let (data, field) = (data::find(pod, kind, source, "name")?, source.get("key"));
     let key = field.required_text()?;
-    let Data::Pinned(contents) = data else { return Some(Value::Host(Shape::Any)) };
-    let bytes = contents.values.get(key);
-    if bytes.is_none() {
-        data::missing(source, &field);
+    let (value, lacking): (_, fn(&Field<'_>, &Field<'_>)) = match data {
+        Data::Pinned(contents) => {
+            (contents.values.get(key).map(|bytes| fixed(&field, key, bytes)), data::missing)
+        }
+        Data::Stored(mut secrets) => (secrets.remove(key).map(Value::Secret), data::not_stored),
+        Data::Hosts(_) => return Some(Value::Host(Shape::Any)),
+    };
+    if value.is_none() {
+        lacking(source, &field);
     }
-    Some(fixed(&field, key, bytes?))
+    value
 }
 
 pub(super) fn from_field(pod: &Pod<'_>, field: &Field<'_>) -> Option<Value> {
@@ -175,7 +188,7 @@ pub(super) fn expand_fixed(template: &str, variables: &[Variable]) -> Option<Str
         let value = match value {
             Value::Fixed(text) => text.clone(),
             Value::Expanded(text) => with(&known, text),
-            Value::Host(_) => UNKNOWN.into(),
+            Value::Host(_) | Value::Secret(_) => UNKNOWN.into(),
         };
         known.insert(name.as_str(), value);
     }

@@ -2,6 +2,7 @@
 #![cfg(test)]
 
 mod editing;
+mod importing;
 mod kubelet;
 mod network;
 mod refusals;

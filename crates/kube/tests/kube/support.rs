@@ -23,6 +23,7 @@ pub struct Granted {
     pub terms: Vec<Terms>,
     pub output: String,
     pub warnings: Vec<String>,
+    pub imported: Vec<(String, Vec<u8>)>,
 }
 
 impl Granted {
@@ -66,6 +67,15 @@ fn config(image: &str) -> Result<ImageConfig, String> {
 
 /// The files are a.yaml, b.yaml and so on. The error has only the refusals.
 pub fn grant_files(files: &[&[u8]], allowed: &str) -> Result<Granted, Vec<String>> {
+    grant_importing(files, allowed, None)
+}
+
+pub fn grant_importing(
+    files: &[&[u8]],
+    allowed: &str,
+    stored: Option<&[&str]>,
+) -> Result<Granted, Vec<String>> {
+    let stored = stored.map(|names| names.iter().map(|name| name.parse().unwrap()).collect());
     let refusals = |notes: Vec<Note>| {
         notes.iter().filter(|note| note.is_refusal).map(Note::to_string).collect::<Vec<_>>()
     };
@@ -74,7 +84,7 @@ pub fn grant_files(files: &[&[u8]], allowed: &str) -> Result<Granted, Vec<String
     let input = Input::parse(&files).map_err(refusals)?;
     let allowed: Vec<Allow> = allowed.split_whitespace().map(|allow| allow.parse().unwrap()).collect();
     let configs = input.images().into_iter().map(|name| (name.clone(), config(&name))).collect();
-    let review = input.review(&allowed, &configs).map_err(refusals)?;
+    let (review, imported) = input.review_importing(&allowed, &configs, stored.as_ref()).map_err(refusals)?;
 
     let images = input.images().into_iter().map(|name| (name.clone(), pinned(&name))).collect();
     let common = Terms {
@@ -89,10 +99,11 @@ pub fn grant_files(files: &[&[u8]], allowed: &str) -> Result<Granted, Vec<String
     };
     let (terms, changes): (Vec<_>, Vec<_>) =
         review.workloads.iter().map(|workload| workload.grant(&common, &images).unwrap()).unzip();
-    let (output, more) = input.rewrite(&changes.concat());
+    let (output, more) = input.rewrite(&[imported.changes, changes.concat()].concat());
     Ok(Granted {
         terms,
         output,
+        imported: imported.values.into_iter().map(|(name, value)| (name.to_string(), value)).collect(),
         warnings: review.warnings.iter().chain(&more).map(Note::to_string).collect(),
     })
 }

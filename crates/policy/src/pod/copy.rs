@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 use tcx_pki::{Digest, Result, require};
 
-use crate::grant::is_default;
+use crate::{grant::is_default, secrets::SecretFile};
 
 /// The files that may be in it, by their paths below the mount. The empty name is the mount itself, as
 /// one file. It is read-only, and holds only regular files.
@@ -21,6 +21,9 @@ pub struct Copied {
     /// Whether it may add any others.
     #[serde(skip_serializing_if = "is_default")]
     pub any: bool,
+    /// The guest writes these itself.
+    #[serde(skip_serializing_if = "is_default")]
+    pub secrets: BTreeMap<String, SecretFile>,
 }
 
 /// A file of root's. Its mode and group are these, whatever the host says.
@@ -36,13 +39,17 @@ pub struct Pin {
 impl Copied {
     pub(super) fn validate(&self) -> Result<()> {
         require!(self.pinned.values().all(|pin| pin.mode <= 0o777), Malformed, "a file's mode is above 0777");
+        self.secrets.iter().try_for_each(|(name, file)| file.validate(name))?;
         self.pinned.keys().chain(&self.hosts).try_for_each(|name| check_file_name(name))
     }
 
     /// The first way in which `files` are not what may be in it.
     pub(crate) fn excess(&self, files: &BTreeMap<&str, Digest>) -> Option<String> {
         let changed = self.pinned.iter().find(|(name, pin)| files.get(name.as_str()) != Some(&pin.digest));
-        let is_listed = |name: &str| self.any || self.pinned.contains_key(name) || self.hosts.contains(name);
+        let is_listed = |name: &str| {
+            !self.secrets.contains_key(name)
+                && (self.any || self.pinned.contains_key(name) || self.hosts.contains(name))
+        };
         (changed.map(|(name, _)| format!("a change of the pinned file {name:?}")))
             .or_else(|| files.keys().find(|name| !is_listed(name)).map(|name| format!("the file {name:?}")))
     }

@@ -12,6 +12,7 @@ use super::Member;
 use crate::{
     ContainerRequest, is_host_name, is_plain_name,
     request::{DEFAULT_PATH, DEFAULT_TERM},
+    secrets::SecretName,
 };
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -28,6 +29,8 @@ pub enum Value {
     /// With `$(NAME)` expanded.
     Expanded(String),
     Host(Shape),
+    /// The kubelet does not have it, and so leaves it out.
+    Secret(SecretName),
 }
 
 /// What a value of the host's may look like. But for `Any`, none can hold a space, a path or an option.
@@ -115,6 +118,15 @@ impl Services {
 impl Environment {
     /// Or the first variable that is not as granted. That quotes no value.
     pub fn of(member: &Member, request: &ContainerRequest) -> Result<Self, String> {
+        Self::with(member, request, None)
+    }
+
+    /// With `secrets` it is what the container gets, and is no longer compared with the kubelet's.
+    pub fn with(
+        member: &Member,
+        request: &ContainerRequest,
+        secrets: Option<&BTreeMap<&SecretName, &str>>,
+    ) -> Result<Self, String> {
         let mut asked = BTreeMap::new();
         for variable in &request.env {
             let pair = variable.split_once('=').filter(|_| !variable.contains('\0'));
@@ -154,6 +166,10 @@ impl Environment {
                 (Value::Expanded(template), _) => own.expand(template),
                 (Value::Host(shape), Some(&value)) if shape.fits(value) => value.into(),
                 (Value::Host(Shape::Any), None) => continue,
+                (Value::Secret(secret), _) => match secrets.and_then(|all| all.get(secret)) {
+                    Some(&value) => value.into(),
+                    None => continue,
+                },
                 (Value::Host(_), _) => return Err(changed(name)),
             };
             own.granted.push(format!("{name}={value}"));
@@ -161,8 +177,8 @@ impl Environment {
         }
         let mut names = member.variables.iter().map(|variable| variable.name.as_str());
         match names.find(|name| own.known.get(*name).map(String::as_str) != asked.get(name).copied()) {
-            Some(name) => Err(changed(name)),
-            None => Ok(own),
+            Some(name) if secrets.is_none() => Err(changed(name)),
+            _ => Ok(own),
         }
     }
 

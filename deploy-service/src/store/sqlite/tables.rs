@@ -4,6 +4,7 @@ use rusqlite::{Connection, Params, Row, params, types::Type};
 use serde::de::DeserializeOwned;
 use tcx_evidence::Reference;
 use tcx_pki::{Digest, Name, Result, Time, encoding::to_json};
+use tcx_policy::secrets::SecretName;
 
 use super::failed;
 use crate::store::{
@@ -250,6 +251,28 @@ impl Tables for Rows<'_> {
         self.all(sql, params![owner.as_str(), name.map(Name::as_str), signed(now.0), limit], |row| {
             Ok((row.get(0)?, row.get(1)?))
         })
+    }
+
+    fn secret(&self, owner: &Name, name: &SecretName) -> Result<Option<Vec<u8>>> {
+        self.one(
+            "SELECT value FROM secrets WHERE owner = ? AND name = ?",
+            [owner.as_str(), name.as_str()],
+            |row| row.get(0),
+        )
+    }
+
+    fn put_secret(&self, owner: &Name, name: &SecretName, value: &[u8], now: Time) -> Result<()> {
+        let values = params![owner.as_str(), name.as_str(), signed(now.0), value];
+        self.run("REPLACE INTO secrets VALUES (?, ?, ?, ?)", values).map(drop)
+    }
+
+    fn remove_secret(&self, owner: &Name, name: &SecretName) -> Result<bool> {
+        Ok(self.run("DELETE FROM secrets WHERE owner = ? AND name = ?", [owner.as_str(), name.as_str()])? > 0)
+    }
+
+    fn secret_names(&self, owner: &Name) -> Result<Vec<(SecretName, Time)>> {
+        let sql = "SELECT name, changed FROM secrets WHERE owner = ? ORDER BY name";
+        self.all(sql, [owner.as_str()], |row| Ok((text(row, 0)?, Time(number(row, 1)?))))
     }
 
     fn append(&self, Event { time, kind, actor, detail }: &Event) -> Result<()> {

@@ -45,7 +45,7 @@ fn a_guest_links_no_client_simulator_or_sql_and_no_program_links_another() {
 #[test]
 fn the_pure_crates_are_not_async() {
     assert!(dependencies("tcx-transport").contains("tokio"));
-    for pure in ["tcx-evidence", "tcx-pki", "tcx-layer", "tcx-policy"] {
+    for pure in ["tcx-evidence", "tcx-keys", "tcx-pki", "tcx-layer", "tcx-policy"] {
         assert!(!dependencies(pure).contains("tokio"), "{pure}");
     }
 }

@@ -3,6 +3,7 @@
 #![cfg(test)]
 
 mod agent;
+mod applications;
 mod attest;
 mod binds;
 mod channels;
@@ -18,5 +19,6 @@ mod owner;
 mod pod_binds;
 mod remote;
 mod root_vms;
+mod secrets;
 mod world;
 mod wrapped;

@@ -10,7 +10,10 @@ use tcx_pki::{Credential, Digest, Domain, Result, Role, Secret, statements::Vouc
 use tcx_proto::{
     Reply,
     common::{self, Empty, Nonce, Signed, Version},
-    deploy::{Holders, NameQuery, RootVmRequest, deploy_client::DeployClient, directory_server},
+    deploy::{
+        Delivery, DeliveryRequest, Holders, NameQuery, RootVmRequest, deploy_client::DeployClient,
+        directory_server,
+    },
     guest_host::{KeyId, LaunchData, Progress, guest_host_server},
     ports::HostPort,
     reply,
@@ -37,6 +40,8 @@ pub enum Upstream {
     Server(Arc<dyn Fn(DuplexStream) + Send + Sync>),
 }
 
+type Meddling = dyn Fn(&DeliveryRequest, Delivery) -> Delivery + Send + Sync;
+
 /// All that a host chooses when it starts a guest.
 #[derive(Clone)]
 pub struct Launch {
@@ -59,6 +64,8 @@ pub struct Relays {
     pub crl: Option<Vec<u8>>,
     /// A question to look up in place of every other.
     pub other_name: Option<NameQuery>,
+    /// What it does to each delivery of secrets.
+    pub on_delivery: Arc<Meddling>,
     pub deploy: Deploy,
 }
 
@@ -77,6 +84,7 @@ impl Host {
             credential: identity.credential.clone(),
             crl: None,
             other_name: None,
+            on_delivery: Arc::new(|_, delivery| delivery),
             deploy: Deploy::connect(&world.address, &identity.credential).await.unwrap(),
         };
         let root_vm = Launch::new(&chip, ROOT_VM, relays.clone()).root_vm().await?;
@@ -231,5 +239,14 @@ impl directory_server::Directory for Relays {
 
     async fn look_up(&self, request: Request<NameQuery>) -> Reply<Holders> {
         self.deploy.directory.clone().look_up(self.other_name.clone().unwrap_or(request.into_inner())).await
+    }
+
+    async fn references(&self, request: Request<Empty>) -> Reply<Signed> {
+        self.deploy.directory.clone().references(request.into_inner()).await
+    }
+
+    async fn deliver(&self, request: Request<DeliveryRequest>) -> Reply<Delivery> {
+        let delivery = self.deploy.directory.clone().deliver(request.get_ref().clone()).await?;
+        reply(Ok((self.on_delivery)(request.get_ref(), delivery.into_inner())))
     }
 }

@@ -102,6 +102,10 @@ impl Machine for Recorder {
         Ok(self.wires.channel_socket())
     }
 
+    fn api_socket(&self) -> Result<UnixListener> {
+        Ok(UnixListener::bind(self.wires.socket().with_extension("api")).unwrap())
+    }
+
     fn listen(&self, at: SocketAddr) -> Result<TcpListener> {
         Ok(self.wires.listen(at.port()))
     }
@@ -124,6 +128,7 @@ impl Machine for Recorder {
     }
 
     async fn create(&self, image: Image<'_>, plan: &Plan, _: bool) -> Result<(Box<dyn Process>, Pipes)> {
+        image.secrets.iter().try_for_each(|files| self.put_secrets(files))?;
         let keys = image.keys.iter().flatten().count();
         self.note_slowly(format!("create {} with {keys} keys", plan.args.join(" "))).await?;
         let mut statuses = self.statuses.lock().unwrap();
@@ -149,6 +154,12 @@ impl Process for Recorder {
     fn fill(&self, Fill { path, files, .. }: &Fill) -> Result<()> {
         files.iter().try_for_each(|file| {
             self.note(format!("fill {path}/{} {:o} {}", file.name, file.mode, file.user))
+        })
+    }
+
+    fn put_secrets(&self, Fill { path, files, .. }: &Fill) -> Result<()> {
+        files.iter().try_for_each(|file| {
+            self.note(format!("secret {path}/{} {}", file.name, file.contents.escape_ascii()))
         })
     }
 

@@ -30,8 +30,12 @@ pub fn process() -> ProcessId {
 
 impl Vm {
     pub async fn boot(launch: Launch) -> Result<Self> {
+        Self::of(launch.guest().await?).await
+    }
+
+    pub async fn of(guest: tcx_guest::Guest) -> Result<Self> {
         let machine = Recorder::default();
-        let agent = Agent::new(launch.guest().await?, Box::new(machine.clone()));
+        let agent = Agent::new(guest, Box::new(machine.clone()));
         agent.certify().await.map(|_| Self { agent, machine })
     }
 
