@@ -8,7 +8,7 @@ use tcx_pki::{
     Digest, Result, Role, Secret, random, refusal, require,
     statements::{Mode, Receipt},
 };
-use tcx_policy::{Allowed, Bound, Policy};
+use tcx_policy::{Allowed, Bound, ContainerGrant, Policy};
 use tcx_proto::{
     Message, agent,
     common::{self, BindRequest, Selector, selector::Choice},
@@ -71,11 +71,21 @@ impl Once {
                 keeps_disk: disk_secret.is_some(),
                 can_tunnel: true,
                 network: policy.terms().network.id()?.0.into(),
+                volumes: policy.terms().containers.iter().flat_map(mounts).collect(),
             })
         });
         *attempt = Some(Attempt(selector, answer.clone()));
         answer
     }
+}
+
+fn mounts(container: &ContainerGrant) -> impl Iterator<Item = agent::bound::Mount> {
+    container.persistent.iter().map(|(path, mount)| agent::bound::Mount {
+        container: container.name.to_string(),
+        path: path.clone(),
+        volume: mount.volume.to_string(),
+        per_replica: mount.per_replica,
+    })
 }
 
 async fn obtain(guest: &Guest, selector: &Selector) -> Result<Binding> {

@@ -103,6 +103,22 @@ impl Agent {
             Call::CloseWritable(_) => {
                 sandbox.close_writable(allow(Action::AttachWritable)?, guest, binding()?).await?
             }
+            Call::TakeVolume(take) => {
+                let allowed = allow(Action::OpenVolume { volume: &take.volume })?;
+                return Ok(Some(Answer::Volume(
+                    sandbox.volumes().await.take(allowed, guest, binding()?, take).await?,
+                )));
+            }
+            Call::OpenVolume(open) => {
+                let allowed = allow(Action::OpenVolume { volume: &open.volume })?;
+                sandbox.volumes().await.open(allowed, &*sandbox.machine, binding()?, open).await?
+            }
+            Call::CloseVolumes(_) => sandbox.close_volumes(allow(Action::CloseVolumes)?).await?,
+            Call::Archived(_) => {
+                let allowed = allow(Action::Archive)?;
+                let outcome = sandbox.volumes().await.archived(allowed)?;
+                outcome.await?
+            }
             Call::Configure(configure) => {
                 sandbox.configure(allow(Action::Configure)?, guest, binding()?, configure).await?
             }
@@ -234,6 +250,10 @@ impl Agent {
         if open.forward != 0 {
             let port = as_port(open.forward)?;
             return self.0.sandbox.forward(self.allow(session, Action::Forward { port })?, port).await;
+        }
+        if let Some(archive) = &open.archive {
+            let allowed = self.allow(session, Action::Archive)?;
+            return self.0.sandbox.volumes().await.archive(allowed, &archive.volume, archive.is_import);
         }
         if open.resolver {
             return self.0.sandbox.resolver(self.allow(session, Action::Configure)?);

@@ -25,6 +25,7 @@ mod shares;
 mod task;
 mod tools;
 mod trust;
+mod volumes;
 
 use std::sync::{Arc, atomic::AtomicU32};
 
@@ -32,7 +33,7 @@ use tcx_guest::{Guest, pid1::or_stop, renewal_pause, vsock};
 use tcx_proto::{agent::agent_server::AgentServer, exit::Stop, ports};
 use tcx_transport::{Io, Session, serve};
 
-pub use machine::{Diverted, Image, Machine, Pipes, Process};
+pub use machine::{Diverted, Image, Machine, Pipes, Process, Volume, VolumeDisks};
 pub use tools::run_tool;
 
 /// A manifest, a request, and several ConfigMaps of 1 MiB each.

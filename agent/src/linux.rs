@@ -19,6 +19,7 @@ mod scratch;
 mod share;
 mod sockets;
 mod stdio;
+mod volume;
 mod writable;
 
 use std::{
@@ -52,7 +53,7 @@ use tokio::{
     sync::Mutex,
 };
 
-use crate::{Diverted, Image, Machine, Pipes, Process};
+use crate::{Diverted, Image, Machine, Pipes, Process, Volume, VolumeDisks};
 
 const SANDBOX_DIR: &str = "/run/sandbox";
 
@@ -132,6 +133,11 @@ impl Machine for Linux {
     async fn close_writable(&self, vm: Digest, secret: Secret) -> Result<()> {
         let writable = self.writable()?;
         blocking(move || writable.close(vm, &secret).doing("close its writable disk")).await
+    }
+
+    async fn check_volume(&self, given: VolumeDisks) -> Result<Box<dyn Volume>> {
+        let (tags, data) = (disks::find(given.luns[0]).await?, disks::find(given.luns[1]).await?);
+        Ok(Box::new(blocking(move || volume::Checked::new(given, [&tags, &data])).await?))
     }
 
     async fn configure(&self, configure: &Configure) -> Result<()> {

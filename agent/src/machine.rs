@@ -1,10 +1,13 @@
 //! The agent's privileged effects. Nothing behind this seam decides what is allowed.
 
-use std::{io, net::SocketAddr, os::fd::OwnedFd, time::Duration};
+use std::{io, net::SocketAddr, os::fd::OwnedFd, path::PathBuf, time::Duration};
 
 use async_trait::async_trait;
 use tcx_layer::Layer;
-use tcx_pki::{Digest, Refusal, Result, Secret, refusal};
+use tcx_pki::{
+    Digest, Name, Refusal, Result, Secret, refusal,
+    volume::{Closed, State},
+};
 use tcx_policy::{Plan, network::Network};
 use tcx_proto::agent::{Configure, Fill, Limits, Usage};
 use tcx_transport::Io;
@@ -40,6 +43,11 @@ pub trait Machine: Send + Sync {
     /// Makes a container that is ready to start. Unless `confide`, an error does not quote the plan.
     async fn create(&self, image: Image<'_>, plan: &Plan, confide: bool)
     -> Result<(Box<dyn Process>, Pipes)>;
+
+    /// Refuses disks that are not as expected, and leaves them as they were. A new volume is formatted.
+    async fn check_volume(&self, _: VolumeDisks) -> Result<Box<dyn Volume>> {
+        Err(refusal!(Unsupported, "this machine has no volumes"))
+    }
 
     /// The frames of a tunnelled sandbox. This and the rest are for a sandbox that is configured, and
     /// a machine may lack them.
@@ -85,6 +93,33 @@ fn lacking() -> Refusal {
 pub struct Diverted {
     pub inbound: TcpListener,
     pub outbound: TcpListener,
+}
+
+/// A persistent volume, as the Deploy Service has it and where the host says it is.
+pub struct VolumeDisks {
+    /// In the grant.
+    pub name: Name,
+    /// Its place among the grant's.
+    pub slot: usize,
+    /// Of its tags, then of its data.
+    pub luns: [u32; 2],
+    pub key: Secret,
+    pub bytes: u64,
+    pub expected: State,
+}
+
+#[async_trait]
+pub trait Volume: Send + Sync {
+    /// From now on it is written to.
+    async fn mount(&self) -> Result<()>;
+
+    fn directory(&self) -> PathBuf;
+
+    /// After this nothing can write to it.
+    async fn close(&self) -> Result<Closed>;
+
+    /// Makes every access fail.
+    async fn cut_off(&self);
 }
 
 /// An image's layers, lowest first, with their keys and the LUNs where the host says they are.

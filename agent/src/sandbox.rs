@@ -28,6 +28,7 @@ use crate::{
     history::History,
     shares::{Shares, User},
     task::{Streams, Task},
+    volumes::Volumes,
 };
 
 /// Less than Docker waits for a container that it has killed.
@@ -54,6 +55,7 @@ struct Setup {
     configured: Option<(Configure, Result<()>)>,
     /// As every container's files have them.
     secrets: Values,
+    volumes: Volumes,
 }
 
 impl Sandbox {
@@ -98,13 +100,29 @@ impl Sandbox {
             return answer.clone();
         }
         setup.require_writable()?;
+        self.end_containers().await?;
+        let answer = self.machine.close_writable(guest.key().signing.id(), secret).await;
+        setup.closed.insert(answer).clone()
+    }
+
+    /// No mount changes while it is held.
+    pub async fn volumes(&self) -> tokio::sync::MappedMutexGuard<'_, Volumes> {
+        tokio::sync::MutexGuard::map(self.setup.lock().await, |setup| &mut setup.volumes)
+    }
+
+    pub async fn close_volumes(&self, _: Allowed) -> Result<()> {
+        let mut volumes = self.volumes().await;
+        self.end_containers().await?;
+        volumes.close().await
+    }
+
+    async fn end_containers(&self) -> Result<()> {
         let containers = self.containers().all().to_vec();
         for container in containers {
             container.first.process.kill(signals::KILL, true)?;
             container.first.process.wait().await;
         }
-        let answer = self.machine.close_writable(guest.key().signing.id(), secret).await;
-        setup.closed.insert(answer).clone()
+        Ok(())
     }
 
     pub async fn configure(
@@ -210,7 +228,7 @@ impl Sandbox {
         let policy = &binding.bound.policy;
 
         let setup = self.setup.lock().await;
-        setup.require_writable()?;
+        setup.require_running()?;
         let made_by = Digest::of(&create.encode_to_vec());
         if let Ok(earlier) = self.container(&create.container, None) {
             require!(earlier.first.made_by == made_by, OutOfOrder, "another container has this id");
@@ -234,6 +252,7 @@ impl Sandbox {
         );
 
         let plan = Plan::with_secrets(&contents.config, granted, request, &setup.secrets)?;
+        setup.volumes.require_mounted(&plan)?;
         let secrets = fill::secrets(&plan, &setup.secrets, &Values::default())?;
         let plan = if policy.terms().network.has_sockets() { plan.with_socket()? } else { plan };
         let sealing = match &policy.terms().logs {
@@ -285,8 +304,8 @@ impl Sandbox {
 
     pub async fn start(&self, _: Allowed, container: &Container) -> Result<()> {
         let setup = self.setup.lock().await;
-        setup.require_writable()?;
-        done(&setup.configured, "its network")?;
+        setup.require_running()?;
+        setup.volumes.require_replica(&done(&setup.configured, "its network")?.hostname)?;
         require!(self.containers().has(container), NotFound, "the container has been deleted");
         container.started.get_or_init(|| container.first.process.start()).await.clone()
     }
@@ -303,7 +322,7 @@ impl Sandbox {
         let (name, is_tool) = (exec.id.unwrap_or_default().process, exec.is_tool);
         check_id(&name)?;
         let setup = self.setup.lock().await;
-        setup.require_writable()?;
+        setup.require_running()?;
         container.exec(allowed, caller, name, (request, is_tool), made_by).await
     }
 
@@ -343,7 +362,11 @@ fn shares_user(id: &str, plan: &Plan) -> User {
 impl Setup {
     fn require_writable(&self) -> Result<()> {
         require!(self.closed.is_none(), OutOfOrder, "the sandbox has closed its disk; start another VM");
-        done(&self.writable, "a writable disk")
+        done(&self.writable, "a writable disk").map(drop)
+    }
+
+    fn require_running(&self) -> Result<()> {
+        self.require_writable().and(self.volumes.require_open())
     }
 }
 
@@ -357,7 +380,9 @@ pub(crate) fn check_id(id: &str) -> Result<()> {
     Ok(())
 }
 
-fn done<T>(step: &Option<(T, Result<()>)>, what: &str) -> Result<()> {
-    require!(matches!(step, Some((_, Ok(())))), OutOfOrder, "the sandbox does not have {what} yet");
-    Ok(())
+fn done<'a, T>(step: &'a Option<(T, Result<()>)>, what: &str) -> Result<&'a T> {
+    match step {
+        Some((asked, Ok(()))) => Ok(asked),
+        _ => Err(refusal!(OutOfOrder, "the sandbox does not have {what} yet")),
+    }
 }

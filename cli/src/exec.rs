@@ -98,7 +98,7 @@ pub async fn run(command: Command, identity: tcx_pki::Result<Identity>) -> Resul
 }
 
 /// Catches the signals that would end this program, and waits for the first one's number.
-fn interruption() -> io::Result<impl Future<Output = i32>> {
+pub fn interruption() -> io::Result<impl Future<Output = i32>> {
     let waits = ENDING_SIGNALS.into_iter().map(|kind| {
         let mut arrivals = signal(kind)?;
         Ok(Box::pin(async move {

@@ -130,6 +130,7 @@ async fn make(
     let expires = common.expiry(&terms, &known, now)?;
     common::warn_if_simulated(deploy, now).await?;
     crate::secret::warn_of_unset(&terms, deploy).await?;
+    crate::volume::warn_of_absent(&terms, deploy).await?;
     let id = identity.put_grant(deploy, &terms, expires, &[image], replaces).await?;
 
     let mut others =

@@ -26,6 +26,7 @@ mod target;
 mod terminal;
 mod top;
 mod verify;
+mod volume;
 
 use std::{env, io, path::PathBuf, process::ExitCode};
 
@@ -60,6 +61,9 @@ enum Command {
     /// Keep values at the Deploy Service, for grants to deliver
     #[command(subcommand)]
     Secret(secret::Command),
+    /// Keep files from one container to the next, encrypted
+    #[command(subcommand)]
+    Volume(volume::Command),
     /// Choose the host that runs this machine's containers
     #[command(subcommand)]
     Host(host::Command),
@@ -118,6 +122,7 @@ async fn run(Arguments { home, command }: Arguments) -> Result<ExitCode> {
         Command::Image(command) => image::run(command, &identity()?).await?,
         Command::Grant(command) => grant::run(*command, &identity()?).await?,
         Command::Secret(command) => secret::run(command, &identity()?).await?,
+        Command::Volume(command) => volume::run(command, &identity()?).await?,
         Command::Host(command) => host::run(command, &home).await?,
         Command::Ps(command) => return ps::run(command, identity()).await,
         Command::Attest(command) => return attest::run(command, &identity()?).await,

@@ -9,6 +9,7 @@ use tcx_proto::{
     deploy::{
         Announcement, Delivery, DeliveryRequest, EnrolRequest, Enrolment, GrantId, GrantList, Holders,
         HostList, Item, ListGrantsRequest, NameQuery, PutGrantRequest, RootVmRequest, SecretId, SecretList,
+        Volume, VolumeList, VolumeName, VolumeSize,
         deploy_server::{Deploy, DeployServer},
         directory_server::{Directory, DirectoryServer},
         vault_server::{Vault, VaultServer},
@@ -193,6 +194,10 @@ impl Directory for Api {
     async fn deliver(&self, request: Request<DeliveryRequest>) -> Reply<Delivery> {
         self.run(request, Service::deliver).await
     }
+
+    async fn use_volume(&self, request: Request<DeliveryRequest>) -> Reply<Delivery> {
+        self.run(request, Service::use_volume).await
+    }
 }
 
 #[tonic::async_trait]
@@ -207,5 +212,25 @@ impl Vault for Api {
 
     async fn remove_secret(&self, request: Request<SecretId>) -> Reply<Empty> {
         self.run(request, |service, session, id| service.remove_secret(session, id).map(|()| Empty {})).await
+    }
+
+    async fn create_volume(&self, request: Request<VolumeSize>) -> Reply<Volume> {
+        self.run(request, Service::create_volume).await
+    }
+
+    async fn list_volumes(&self, request: Request<Empty>) -> Reply<VolumeList> {
+        self.run(request, |service, session, _| service.list_volumes(session)).await
+    }
+
+    async fn resize_volume(&self, request: Request<VolumeSize>) -> Reply<Volume> {
+        self.run(request, Service::resize_volume).await
+    }
+
+    async fn accept_rollback(&self, request: Request<VolumeName>) -> Reply<Volume> {
+        self.run(request, |service, session, volume| service.accept_rollback(session, &volume.name)).await
+    }
+
+    async fn remove_volume(&self, request: Request<VolumeName>) -> Reply<Volume> {
+        self.run(request, |service, session, volume| service.remove_volume(session, &volume.name)).await
     }
 }

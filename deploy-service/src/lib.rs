@@ -16,6 +16,7 @@ mod operator;
 mod root_vms;
 mod secrets;
 pub mod store;
+mod volumes;
 
 use std::{
     sync::Arc,

@@ -104,7 +104,7 @@ impl Service {
     }
 
     /// That of the VM that signed `envelope`, if its host is still valid.
-    fn receipt_in_standing(
+    pub(crate) fn receipt_in_standing(
         &self,
         tables: &dyn Tables,
         vm: &tcx_pki::Peer,
@@ -119,12 +119,16 @@ impl Service {
     }
 
     /// The service keeps no one-off grant, so the VM shows that.
-    fn policy_of(&self, tables: &dyn Tables, receipt: &Receipt, one_off: &[u8]) -> Result<Policy> {
+    pub(crate) fn policy_of(&self, tables: &dyn Tables, receipt: &Receipt, one_off: &[u8]) -> Result<Policy> {
         let policy = match receipt.mode {
             Mode::Granted => {
                 let row = named_grant(tables, None, &receipt.grant.to_string())?.filter(|row| !row.revoked);
                 let revoked = || {
-                    refusal!(RevokedGrant, "grant {} was revoked, and gets no secret", receipt.grant.short())
+                    refusal!(
+                        RevokedGrant,
+                        "grant {} was revoked, and gets no secret or volume",
+                        receipt.grant.short()
+                    )
                 };
                 Policy::open(self.domain(), &self.envelope(&row.ok_or_else(revoked)?)?)?
             }

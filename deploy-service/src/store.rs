@@ -5,7 +5,7 @@ mod sqlite;
 use std::fmt;
 
 use tcx_evidence::{Acceptance, Reference};
-use tcx_pki::{Digest, Name, Result, Time, refusal, statements::Mode};
+use tcx_pki::{Digest, Name, Result, Time, refusal, statements::Mode, volume::State};
 use tcx_policy::secrets::SecretName;
 
 pub use sqlite::Sqlite;
@@ -86,6 +86,11 @@ pub trait Tables {
     fn remove_secret(&self, owner: &Name, name: &SecretName) -> Result<bool>;
     /// In order, with when each was put.
     fn secret_names(&self, owner: &Name) -> Result<Vec<(SecretName, Time)>>;
+
+    /// In order of name: all of the owner's, or the one.
+    fn volumes(&self, owner: &Name, name: Option<&Name>) -> Result<Vec<VolumeRow>>;
+    fn put_volume(&self, row: &VolumeRow) -> Result<()>;
+    fn remove_volume(&self, owner: &Name, name: &Name) -> Result<()>;
 
     fn append(&self, event: &Event) -> Result<()>;
     /// At most `limit` events after the one numbered `after`, with their numbers.
@@ -180,6 +185,35 @@ pub struct NameRow {
     pub unix_millis: u64,
     pub expires: Time,
     pub registration: Vec<u8>,
+}
+
+pub struct VolumeRow {
+    pub owner: Name,
+    pub name: Name,
+    /// Encrypted.
+    pub key: Vec<u8>,
+    pub record: VolumeRecord,
+}
+
+#[derive(serde::Serialize, serde::Deserialize)]
+pub struct VolumeRecord {
+    pub id: Digest,
+    pub bytes: u64,
+    pub state: State,
+    /// Whether its owner lets the next VM open any copy.
+    pub is_accepted: bool,
+    /// The size at which it was last opened, below which it cannot be set.
+    pub least_bytes: u64,
+    /// Random for each take, so that no order fits another turn, or another volume of this name.
+    pub turn: u64,
+    /// Whether the holder has said that it writes.
+    pub has_begun: bool,
+    /// The id of a VM's key.
+    pub holder: Option<Digest>,
+    /// From that VM.
+    pub heard: Time,
+    /// Where it was last opened.
+    pub host: Option<Name>,
 }
 
 /// What a bind has in common with an earlier one: the first of these that holds.

@@ -1,5 +1,6 @@
 //! The `Host` service: for root on the Unix socket, and for owners over TLS.
 
+mod storage;
 mod tenancy;
 
 use std::sync::Arc;
@@ -12,6 +13,7 @@ use tcx_proto::{
         self as proto, AcquireRequest, AttachDisksRequest, AttachNetworkRequest, Disks, LabelRequest, Labels,
         Tap, Tunnel, VmId, VmList,
         host_server::{self, HostServer},
+        storage_server::StorageServer,
         tenancy_server::TenancyServer,
         tunnel::Part,
     },
@@ -63,7 +65,10 @@ impl Parts {
         let api = Arc::new(Api { parts: self.clone(), caller });
         either(
             TenancyServer::from_arc(api.clone()).max_decoding_message_size(MAX_MESSAGE),
-            HostServer::from_arc(api).max_decoding_message_size(MAX_MESSAGE),
+            either(
+                StorageServer::from_arc(api.clone()).max_decoding_message_size(MAX_MESSAGE),
+                HostServer::from_arc(api).max_decoding_message_size(MAX_MESSAGE),
+            ),
         )
     }
 }

@@ -191,6 +191,10 @@ impl Directory for Service {
     async fn deliver(&self, request: Request<DeliveryRequest>) -> Reply<Delivery> {
         self.relay(request, |mut deploy, order| async move { deploy.directory.deliver(order).await }).await
     }
+
+    async fn use_volume(&self, request: Request<DeliveryRequest>) -> Reply<Delivery> {
+        self.relay(request, |mut deploy, order| async move { deploy.directory.use_volume(order).await }).await
+    }
 }
 
 impl Service {

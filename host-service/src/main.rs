@@ -22,6 +22,7 @@ mod tap;
 mod tenants;
 mod user;
 mod vm;
+mod volumes;
 mod vsock;
 mod watchdog;
 

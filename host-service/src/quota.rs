@@ -52,6 +52,16 @@ pub fn require_room(owner: &Name, limit: Amounts, all: &[Record]) -> Result<()> 
     Ok(())
 }
 
+pub fn require_disk(owner: &Name, most_mib: u64, bytes: u64) -> Result<()> {
+    let wanted = bytes.div_ceil(1 << 20);
+    require!(
+        wanted <= most_mib,
+        OverQuota,
+        "this would make {wanted} MiB of volumes for owner {owner}, whose quota on this host is {most_mib}; remove one, or ask the host's operator for more"
+    );
+    Ok(())
+}
+
 /// The Root VM takes one of the processor's `keys`.
 pub fn require_capacity(config: &Config, keys: Option<u64>, wanted: usize) -> Result<()> {
     for (most, cause) in [

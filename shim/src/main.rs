@@ -13,6 +13,7 @@ mod holder;
 mod hooks;
 mod image;
 mod network;
+mod persistent;
 mod process;
 mod remote;
 mod sandbox;

@@ -12,8 +12,9 @@ use tcx_pki::{Code, Digest, Refusal, random};
 use tcx_proto::{
     agent::{Exit, Open, ProcessId, Stdio, request::Call, response::Answer},
     host::{
-        AcquireRequest, AttachDisksRequest, AttachNetworkRequest, Disks, LabelRequest, Labels, VmId,
-        attach_disks_request::Layer, host_client::HostClient, tenancy_client::TenancyClient,
+        AcquireRequest, AttachDisksRequest, AttachNetworkRequest, AttachVolumeRequest, Disks, LabelRequest,
+        Labels, VmId, VolumeLuns, attach_disks_request::Layer, host_client::HostClient,
+        storage_client::StorageClient, tenancy_client::TenancyClient,
     },
     refusal_of,
 };
@@ -163,6 +164,12 @@ impl Vm {
         let request =
             AttachDisksRequest { id: self.id.clone(), layers, writable_mib: self.sizes.disk_mib, ..writable };
         self.ask_host(request, |mut client, request| async move { client.attach_disks(request).await }).await
+    }
+
+    pub async fn attach_volume(&self, request: AttachVolumeRequest) -> Result<VolumeLuns> {
+        let request = AttachVolumeRequest { vm: self.id.clone(), ..request };
+        let attach = |channel| async { StorageClient::new(channel).attach(request.clone()).await };
+        self.unless_ended(deadline(AGENT_TIMEOUT, HOST, remote::call(&self.host, attach))).await
     }
 
     /// Moves the tap into `namespace`, and gives its name.

@@ -72,6 +72,6 @@ clear_suite() {
     kubectl get events --all-namespaces --field-selector type=Warning --no-headers \
         --output custom-columns=:.involvedObject.name,:.message | tail -n 12
     kubectl delete --all-namespaces --field-selector "$ours" --grace-period 1 --timeout 120s \
-        cronjobs,jobs,deployments,replicasets,statefulsets,daemonsets,pods,services,configmaps,secrets >/dev/null
+        cronjobs,jobs,deployments,replicasets,statefulsets,daemonsets,pods,services,configmaps,secrets,pvc,pv >/dev/null
     kubectl delete --raw /api/v1/namespaces/default/events >/dev/null
 }

@@ -14,6 +14,7 @@ build_parts() {
     [[ ${TCX_RIG_CONTAINERD:-} != 2 ]] || add_programs containerd_2
     [[ ${TCX_RIG_COMPOSE:-${TCX_FULL:-}} != 1 ]] || add_compose
     [[ ${TCX_RIG_PKCS11:-${TCX_FULL:-}} != 1 ]] || add_pkcs11
+    [[ ${TCX_RIG_PROGRAMS:-${TCX_FULL:-}} != 1 ]] || add_servers
     [[ $TCX_RIG_PODS != k8s ]] || add_programs kubernetes
     [[ ${TCX_RIG_NO_TCX:-} == 1 ]] || build_tcx
     [[ -z $TCX_RIG_REMOTE ]] || add_channel_programs
@@ -44,6 +45,13 @@ add_pkcs11() {
     add_program "$module"
     TCX_RIG_PKCS11_ROOT=$(debian pkcs11 essential nginx,curl,openssl,opensc,libengine-pkcs11-openssl,pkcs11-provider)
     export TCX_RIG_PKCS11_ROOT
+}
+
+# Debian 13 has no H2O.
+add_servers() {
+    TCX_RIG_PROGRAMS_ROOT=$(debian programs essential apache2,bzip2,curl,memcached,nginx,openssl,postgresql-17,python3,redis-server)
+    TCX_RIG_H2O_ROOT=$(debian programs essential curl,h2o bookworm)
+    export TCX_RIG_PROGRAMS_ROOT TCX_RIG_H2O_ROOT
 }
 
 # add_programs FUNCTION: all in the directory that it prints. They come before Debian's on the rig's PATH.

@@ -4,18 +4,18 @@
 CONTAINERD_2_VERSION=2.4.3
 KUBERNETES_PACKAGES=(kubernetes-{server,node,client}"=1.34.3" etcd=3.4.16)
 
-# debian KIND VARIANT PACKAGE,...: prints a directory with these packages of Debian 13, and those they
-# need. VARIANT is mmdebstrap's: `extract` gives only their files, and `essential` a system.
+# debian KIND VARIANT PACKAGE,... [SUITE]: prints a directory with these packages, by default of Debian 13, and
+# those they need. VARIANT is mmdebstrap's: `extract` gives only their files, and `essential` a system.
 debian() {
     local key
-    key=$(echo "$2 $3" | text_key)
+    key=$(echo "${*:2}" | text_key)
     [[ -d $TCX_CACHE/$1/$key ]] || install_mmdebstrap </dev/null >&2
-    cached "$1" "$key" "a copy of Debian's $3" bootstrap_debian "$2" "$3"
+    cached "$1" "$key" "a copy of Debian's $3" bootstrap_debian "${@:2}"
 }
 
 bootstrap_debian() {
     unshare --mount mmdebstrap --mode=root --variant="$2" --architectures=amd64 --include="$3" \
-        --dpkgopt=force-unsafe-io --aptopt='APT::Sandbox::User "root"' trixie "$1"
+        --dpkgopt=force-unsafe-io --aptopt='APT::Sandbox::User "root"' "${4:-trixie}" "$1"
 }
 
 # Prints a directory that holds containerd, ctr and runc's shim.

@@ -1,4 +1,4 @@
-//! The three device-mapper ioctls that the agent needs (`linux/dm-ioctl.h`).
+//! The device-mapper ioctls that the agent needs (`linux/dm-ioctl.h`).
 //!
 //! The buffers hold keys, so they are wiped here, and the kernel is asked to wipe its copy.
 
@@ -28,15 +28,16 @@ const TYPE: usize = 24;
 
 const INTERFACE_MAJOR: u32 = 4;
 const READ_ONLY: u32 = 1 << 0;
+const SUSPEND: u32 = 1 << 1;
 const SECURE_DATA: u32 = 1 << 15;
 
 #[derive(Clone, Copy)]
 enum Command {
-    Create = 3,
-    Remove = 4,
-    /// DM_DEV_SUSPEND, without its flag.
-    Resume = 6,
-    Load = 9,
+    Create,
+    Remove,
+    Suspend,
+    Resume,
+    Load,
 }
 
 /// Creates the devices in order, each with its node. On failure none is left.
@@ -64,6 +65,13 @@ pub fn remove(tables: &[Table]) {
     }
 }
 
+/// Has dm-integrity write its journal's blocks to their places, which it does when it is suspended.
+pub fn drain(table: &Table) -> io::Result<()> {
+    let control = control()?;
+    call(&control, Command::Suspend, table)?;
+    call(&control, Command::Resume, table).map(drop)
+}
+
 fn control() -> io::Result<File> {
     File::options().read(true).write(true).open("/dev/mapper/control")
 }
@@ -71,8 +79,14 @@ fn control() -> io::Result<File> {
 /// Gives the device's number.
 fn call(control: &File, command: Command, table: &Table) -> io::Result<u64> {
     let mut buffer = encode(command, table)?;
-    // _IOWR(0xfd, command, struct dm_ioctl)
-    let request = 3 << 30 | (HEADER as libc::c_ulong) << 16 | 0xfd << 8 | command as libc::c_ulong;
+    let number = match command {
+        Command::Create => 3,
+        Command::Remove => 4,
+        Command::Suspend | Command::Resume => 6,
+        Command::Load => 9,
+    };
+    // _IOWR(0xfd, number, struct dm_ioctl)
+    let request = 3 << 30 | (HEADER as libc::c_ulong) << 16 | 0xfd << 8 | number;
     // SAFETY: the kernel reads and writes at most `data_size` bytes, which is the buffer's length.
     if unsafe { libc::ioctl(control.as_raw_fd(), request, buffer.as_mut_ptr()) } < 0 {
         return Err(io::Error::last_os_error());
@@ -94,7 +108,8 @@ fn encode(command: Command, table: &Table) -> io::Result<Zeroizing<Vec<u8>>> {
     put(0, &INTERFACE_MAJOR.to_ne_bytes());
     put(DATA_SIZE, &data_size.to_ne_bytes());
     put(DATA_START, &(HEADER as u32).to_ne_bytes());
-    put(FLAGS, &(SECURE_DATA | if table.read_only { READ_ONLY } else { 0 }).to_ne_bytes());
+    let suspend = if matches!(command, Command::Suspend) { SUSPEND } else { 0 };
+    put(FLAGS, &(SECURE_DATA | suspend | if table.read_only { READ_ONLY } else { 0 }).to_ne_bytes());
     put(NAME.start, table.name.as_bytes());
     if loads {
         put(TARGET_COUNT, &1u32.to_ne_bytes());

@@ -27,7 +27,7 @@ use tcx_pki::Result;
 use tcx_policy::{Plan, User, pod::Copied};
 use tcx_proto::{agent::Fill, required};
 
-use super::{Doing, copy, scratch, share, writable};
+use super::{Doing, copy, scratch, share, volume, writable};
 
 const MAX_ACCOUNTS: u64 = 8 << 20;
 /// As much as the kubelet reads.
@@ -39,7 +39,7 @@ pub struct Rootfs {
     pub path: String,
     /// Where each of the host's shares is mounted.
     pub shares: Vec<String>,
-    /// What is behind each scratch volume, copy and termination message, by its path.
+    /// What is behind each scratch or persistent volume, copy and termination message, by its path.
     pub pods: BTreeMap<String, String>,
     copies: BTreeMap<String, Copied>,
     /// By the container's name in the grant, by which a later VM finds them. In a pod, each run has its own.
@@ -61,7 +61,8 @@ impl Rootfs {
             true => format!("{}/run-{number}", writable::DIRECTORY),
             false => format!("{}/changes-{}", writable::DIRECTORY, plan.name()),
         };
-        let volumes = plan.scratch.keys().chain(plan.copies.keys()).enumerate();
+        let volumes =
+            plan.scratch.keys().chain(plan.copies.keys()).chain(plan.persistent().keys()).enumerate();
         let volumes = volumes.map(|(volume, path)| (path.clone(), format!("{bundle}/volume{volume}")));
         let rootfs = Self {
             path: format!("{bundle}/rootfs"),
@@ -92,6 +93,13 @@ impl Rootfs {
         }
         for (path, volume) in &plan.scratch {
             scratch::bind(volume, &self.pods[path]).doing(&format!("mount the volume {}", volume.volume))?;
+        }
+        for (path, mount) in plan.persistent() {
+            let images = self
+                .open(path.as_ref(), OFlags::PATH | OFlags::DIRECTORY)
+                .and_then(|found| File::from(found).metadata());
+            volume::bind(mount, &self.pods[path], images.ok(), &self.user(&plan.user)?)
+                .doing(&format!("mount the volume {}", mount.volume))?;
         }
         if let Some(path) = plan.message() {
             File::create_new(&self.pods[path])

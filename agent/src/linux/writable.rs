@@ -23,7 +23,7 @@ pub const DIRECTORY: &str = "/run/writable";
 const FILLER: &str = "/run/writable/filler";
 
 /// The tags live here, out of the host's reach, so an old block does not pass for the current one.
-const TAGS: &str = "/dev/ram0";
+pub const TAGS: &str = "/dev/ram0";
 const TAG_CHUNK: usize = 64 * 1024;
 /// _IOWR('X', 119, int)
 const FIFREEZE: libc::c_ulong = 0xc004_5877;
@@ -78,14 +78,7 @@ impl Writable {
 
     /// After this nothing can write to the disk. It fails if any write ever did.
     pub fn close(&self, vm: Digest, secret: &Secret) -> io::Result<()> {
-        syncfs(&self.root)?;
-        if fstatvfs(&self.root)?.f_flag.contains(StatVfsMountFlags::RDONLY) {
-            return Err(rustix::io::Errno::ROFS.into());
-        }
-        // SAFETY: FIFREEZE ignores its argument.
-        if unsafe { libc::ioctl(self.root.as_raw_fd(), FIFREEZE, 0) } < 0 {
-            return Err(io::Error::last_os_error());
-        }
+        freeze(&self.root)?;
         File::open(&self.integrity)?.sync_all()?;
         let (tags, tag_bytes) = self.save_tags()?;
         let block = Closed { key: self.key.clone(), tags, tag_bytes }.seal(self.bytes, vm, secret);
@@ -109,6 +102,19 @@ impl Writable {
         self.disk.sync_all()?;
         Ok((digest, length))
     }
+}
+
+/// Writes a file system out, and stops it for good. It fails if any write has since `root` was opened.
+pub fn freeze(root: &File) -> io::Result<()> {
+    syncfs(root)?;
+    if fstatvfs(root)?.f_flag.contains(StatVfsMountFlags::RDONLY) {
+        return Err(rustix::io::Errno::ROFS.into());
+    }
+    // SAFETY: FIFREEZE ignores its argument.
+    if unsafe { libc::ioctl(root.as_raw_fd(), FIFREEZE, 0) } < 0 {
+        return Err(io::Error::last_os_error());
+    }
+    Ok(())
 }
 
 /// Loads the saved tags, and gives the key if they are the right ones. The kernel has not seen them yet.
@@ -144,7 +150,7 @@ fn mount(tables: &[Table], new_mib: Option<u32>) -> io::Result<File> {
         store.write_all_at(&[0; BLOCK as usize], 0).and_then(|()| store.sync_all())?;
     }
     dm::create(&tables[2..])?;
-    new_mib.map(|size_mib| format(&device.path(), size_mib)).transpose()?;
+    new_mib.map(|size_mib| format(&device.path(), &size_mib.to_string())).transpose()?;
     fs::create_dir(DIRECTORY)?;
     // After an error, a file system whose metadata the host has broken takes no more writes.
     rustix::mount::mount(
@@ -160,8 +166,8 @@ fn mount(tables: &[Table], new_mib: Option<u32>) -> io::Result<File> {
 }
 
 /// Writes the few blocks of an empty ext4 that are not zeros. They come from the verified root.
-fn format(device: &str, size_mib: u32) -> io::Result<()> {
-    let blank = fs::read(format!("/usr/share/tcx/blank/{size_mib}"))?;
+pub fn format(device: &str, blank: &str) -> io::Result<()> {
+    let blank = fs::read(format!("/usr/share/tcx/blank/{blank}"))?;
     let device = open(device)?;
     for record in blank.chunks(8 + BLOCK as usize) {
         let (number, block) = record.split_first_chunk().ok_or(io::ErrorKind::InvalidData)?;
@@ -175,10 +181,10 @@ fn write_last_block(disk: &File, bytes: u64, block: &[u8]) -> io::Result<()> {
     disk.sync_all()
 }
 
-fn extend(digest: Digest, chunk: &[u8]) -> Digest {
+pub fn extend(digest: Digest, chunk: &[u8]) -> Digest {
     Digest::of(&[digest.0, Digest::of(chunk).0].concat())
 }
 
-fn open(device: &str) -> io::Result<File> {
+pub fn open(device: &str) -> io::Result<File> {
     File::options().read(true).write(true).open(device)
 }

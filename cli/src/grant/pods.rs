@@ -1,6 +1,7 @@
 //! `tcx grant -f`: a grant for each workload in Kubernetes YAML.
 
 use std::{
+    collections::BTreeMap,
     fs,
     io::{self, Write},
     path::{Path, PathBuf},
@@ -10,7 +11,7 @@ use anyhow::{Context, Error, Result, anyhow, ensure};
 use tcx_client::{Deploy, Identity};
 use tcx_image::Pulled;
 use tcx_kube::{Allow, Change, Input, Note, Review, Workload};
-use tcx_pki::Time;
+use tcx_pki::{Name, Time};
 use tcx_policy::{Grant, Policy};
 
 use super::{
@@ -27,7 +28,7 @@ pub struct Request {
     /// In place of IMAGE: grant each workload in these YAML files or directories (- is standard input), and print it ready for `kubectl apply`
     #[arg(short, long, value_name = "FILE", num_args = 1.., help_heading = PODS)]
     filename: Vec<PathBuf>,
-    /// Leave this to the host: configmap/NAME, secret/NAME, volume/NAME[:trusted], subpath/VOLUME, annotation/KEY, stdin/CONTAINER, message/CONTAINER or port/NUMBER
+    /// Leave this to the host: configmap/NAME, secret/NAME, volume/NAME[:trusted], rollback/VOLUME, subpath/VOLUME, annotation/KEY, stdin/CONTAINER, message/CONTAINER or port/NUMBER
     #[arg(long, value_name = "KIND/NAME", value_delimiter = ',', help_heading = PODS)]
     allow: Vec<Allow>,
     /// Move the Secrets that its pods use to the Deploy Service, as [NAMESPACE/]NAME/KEY, and out of the output; one that the input lacks may be there already
@@ -85,6 +86,7 @@ pub async fn run(request: &Request, common: &Common, identity: &Identity, deploy
     let (Review { workloads, warnings }, imported) =
         input.review_importing(&request.allow, &images.configs(), stored.as_ref()).map_err(refused)?;
     report(&warnings);
+    let volumes = volumes_to_make(&workloads, deploy).await?;
     let mut images = images.convert(identity).await?;
 
     let now = deploy.now().await?;
@@ -113,6 +115,13 @@ pub async fn run(request: &Request, common: &Common, identity: &Identity, deploy
         let put = identity.put_grant(deploy, policy.terms(), policy.expires(), &sealed, None).await;
         eprintln!("Granted {}: {}", workload.name, put.with_context(|| workload.name.clone())?);
     }
+    for (name, (bytes, exists)) in volumes {
+        match exists {
+            true => deploy.resize_volume(name, bytes).await?,
+            false => deploy.create_volume(name, bytes).await?,
+        };
+        eprintln!("{} the volume {name}: {} MiB", if exists { "Resized" } else { "Created" }, bytes >> 20);
+    }
     // Last, as it reaches running containers.
     for (name, value) in &imported.values {
         deploy.set_secret(name, value).await.with_context(|| format!("the secret {name}"))?;
@@ -120,6 +129,32 @@ pub async fn run(request: &Request, common: &Common, identity: &Identity, deploy
         eprintln!("{} the secret {name}", if was_there { "Replaced" } else { "Stored" });
     }
     Ok(io::stdout().write_all(output.as_bytes())?)
+}
+
+/// Those that are absent or smaller than their claims: each with its size, and whether it exists.
+async fn volumes_to_make<'a>(
+    workloads: &'a [Workload],
+    deploy: &Deploy,
+) -> Result<BTreeMap<&'a Name, (u64, bool)>> {
+    let (mut wanted, mut refusals) = (BTreeMap::new(), Vec::new());
+    if workloads.iter().all(|workload| workload.volumes.is_empty()) {
+        return Ok(wanted);
+    }
+    let made = deploy.volumes().await?;
+    for workload in workloads {
+        for (name, bytes) in &workload.volumes {
+            let present = made.iter().find(|volume| volume.name == name.as_str()).map(|volume| volume.bytes);
+            match bytes {
+                Some(bytes) if present < Some(*bytes) => drop(wanted.insert(name, (*bytes, present.is_some()))),
+                None if present.is_none() => refusals.push(workload.place.clone().refusal(format!(
+                    "{}: the input does not give the size of a claim; add the claim, run `tcx volume create {name} --size SIZE`, or leave it in the clear with `--allow volume/NAME`",
+                    workload.name
+                ))),
+                _ => {}
+            }
+        }
+    }
+    if refusals.is_empty() { Ok(wanted) } else { Err(refused(refusals)) }
 }
 
 /// A workload's grant, checked as the Deploy Service will check it.

@@ -9,6 +9,7 @@ use tcx_policy::{
     ContainerGrant, Share, Tmpfs, Ulimit, capabilities,
     secrets::{SecretFile, SecretName, Secrets},
     signals,
+    volumes::{Mount, Mounts},
 };
 
 use super::secrets;
@@ -43,8 +44,8 @@ pub struct Request {
     /// Make the root read-only
     #[arg(long, help_heading = CONTAINER)]
     read_only: bool,
-    /// A directory that stays writable, and private to the VM
-    #[arg(short, long, value_name = "PATH", help_heading = CONTAINER)]
+    /// Mount a volume from `tcx volume create`, with the options ro and accept-rollback; PATH alone is a directory that stays writable, and private to the VM
+    #[arg(short, long, value_name = "[NAME:]PATH[:OPTIONS]", help_heading = CONTAINER)]
     volume: Vec<String>,
     /// A directory in the VM's memory, with options such as size=64m,mode=700,exec
     #[arg(long, value_name = "PATH[:OPTIONS]", value_parser = tmpfs, help_heading = CONTAINER)]
@@ -130,6 +131,7 @@ impl Request {
             .shm_size
             .filter(|&size| size != 0)
             .map(|size| (Tmpfs::SHM_PATH.to_owned(), Tmpfs::shm(size)));
+        let (volumes, persistent) = volumes(&self.volume)?;
         Ok(ContainerGrant {
             capabilities: granted,
             args: self.args.clone(),
@@ -138,7 +140,8 @@ impl Request {
             user: self.user.clone(),
             groups: self.group_add.clone(),
             working_dir: self.workdir.clone(),
-            volumes: self.volume.iter().map(|path| private_volume(path)).collect::<Result<_>>()?,
+            volumes,
+            persistent,
             read_only: self.read_only,
             no_new_privileges: self.no_new_privileges,
             stdin: self.stdin,
@@ -190,12 +193,20 @@ fn with_value(variable: &str) -> Result<String> {
     Ok(format!("{variable}={value}"))
 }
 
-fn private_volume(path: &str) -> Result<String> {
-    anyhow::ensure!(
-        !path.contains(':'),
-        "--volume {path}: a grant cannot name the host's files; give only the path in the container, or use --share PATH to let the host mount its files there"
+/// The private directories, and the persistent volumes.
+fn volumes(given: &[String]) -> Result<(Vec<String>, Mounts)> {
+    let ((named, private), mut mounts) = (
+        given.iter().cloned().partition::<Vec<_>, _>(|text| text.contains(':') || !text.starts_with('/')),
+        Mounts::new(),
     );
-    Ok(path.into())
+    for text in named {
+        ensure!(
+            !text.starts_with(['/', '.']),
+            "--volume {text}: a grant cannot name the host's files; give only the path in the container, or use --share PATH to let the host mount its files there"
+        );
+        Mount::add(&mut mounts, &text).with_context(|| format!("--volume {text}"))?;
+    }
+    Ok((private, mounts))
 }
 
 #[cfg(test)]
@@ -238,6 +249,9 @@ mod tests {
             "--signal 0",
             "--env TCX_SURELY_UNSET",
             "-v /a:/b",
+            "-v a:b",
+            "-v a:/b:z",
+            "-v a:/b -v c:/b/",
             "--max-binds 0",
             "--tmpfs /a:bind",
             "--shm-size half",

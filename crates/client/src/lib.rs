@@ -13,6 +13,7 @@ mod one_off;
 mod pod_route;
 pub mod remote;
 mod secrets;
+mod volumes;
 
 pub use agent::{Agent, Lane, Opened};
 pub use deploy::Deploy;

@@ -177,6 +177,7 @@ impl Identity {
             init,
             sysctls,
             shares,
+            persistent,
             ..
         } = request;
         let terms = ContainerGrant {
@@ -191,6 +192,7 @@ impl Identity {
             ulimits,
             init,
             sysctls,
+            persistent,
             shares: shares
                 .iter()
                 .map(|(path, &writable)| (path.clone(), Share { writable, trusted: true }))

@@ -8,7 +8,10 @@ use std::{
     ffi::OsStr,
     fs,
     io::{self, Error, ErrorKind, Read, Write},
-    os::unix::ffi::OsStrExt,
+    os::unix::{
+        ffi::OsStrExt,
+        fs::{PermissionsExt, chown},
+    },
     path::Path,
 };
 
@@ -65,10 +68,7 @@ pub fn unpack(mut from: impl Read, name: &OsStr, destination: &Path) -> io::Resu
     let unpacked = staging.path().join("files");
     let mut archive = tar::Archive::new(&mut from);
     archive.unpack(&unpacked)?;
-    // The first of the two blocks that end an archive has been read.
-    from.read_exact(&mut [0; 512])
-        .map_err(|_| Error::new(ErrorKind::UnexpectedEof, "the copy was cut off"))?;
-    io::copy(&mut from, &mut io::sink())?;
+    read_end(from)?;
 
     let copy = if name == CONTENTS { unpacked } else { unpacked.join(name) };
     let is_directory = fs::symlink_metadata(&copy).map_err(about(name.as_ref()))?.is_dir();
@@ -80,6 +80,51 @@ pub fn unpack(mut from: impl Read, name: &OsStr, destination: &Path) -> io::Resu
         true => merge(&copy, &destination.join(name)),
         false => merge(&copy, destination),
     }
+}
+
+/// Fills an empty directory, with the archive's owners, modes and times. After a failure it is empty still.
+pub fn restore(mut from: impl Read, directory: &Path) -> io::Result<()> {
+    let staging = directory.join(".tcx-import");
+    // It is there only if an earlier VM ended here.
+    let _ = fs::remove_dir_all(&staging);
+    if fs::read_dir(directory)?.next().is_some() {
+        return Err(Error::other("the volume is not empty; import into a new one, or use `tcx cp`"));
+    }
+    let mut unpack = || {
+        fs::create_dir(&staging)?;
+        let (mut archive, mut root) = (tar::Archive::new(&mut from), None);
+        archive.set_preserve_permissions(true);
+        archive.set_preserve_ownerships(true);
+        for entry in archive.entries()? {
+            let mut entry = entry
+                .map_err(|_| Error::other("that is not a tar archive; decompress it first, if need be"))?;
+            if entry.path()?.components().eq(Path::new(CONTENTS).components()) {
+                root = Some(entry.header().clone());
+            } else if !entry.unpack_in(&staging).map_err(with_cause)? {
+                return Err(Error::other("a name in the archive leads out of the volume"));
+            }
+        }
+        read_end(&mut from)?;
+        if let Some(root) = root {
+            chown(directory, root.uid()?.try_into().ok(), root.gid()?.try_into().ok())?;
+            fs::set_permissions(directory, fs::Permissions::from_mode(root.mode()?))?;
+        }
+        merge_contents(&staging, directory)
+    };
+    let unpacked = unpack();
+    unpacked.and(fs::remove_dir_all(&staging))
+}
+
+/// The first of the two blocks that end an archive has been read.
+fn read_end(mut from: impl Read) -> io::Result<()> {
+    from.read_exact(&mut [0; 512])
+        .map_err(|_| Error::new(ErrorKind::UnexpectedEof, "the copy was cut off"))?;
+    io::copy(&mut from, &mut io::sink()).map(drop)
+}
+
+fn with_cause(error: Error) -> Error {
+    let causes = std::iter::successors(Some(&error as &dyn std::error::Error), |error| error.source());
+    Error::new(error.kind(), causes.map(ToString::to_string).collect::<Vec<_>>().join(": "))
 }
 
 fn merge(copy: &Path, place: &Path) -> io::Result<()> {

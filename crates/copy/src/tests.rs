@@ -100,3 +100,20 @@ fn the_sender_writes_nowhere_but_in_the_copy() {
     assert!(receive(archive(None, "asked/link/file")).is_err());
     assert_eq!(fs::read_dir(outside.path()).unwrap().count(), 0);
 }
+
+#[test]
+fn a_restore_fills_only_an_empty_directory_and_only_from_a_whole_archive() {
+    use std::os::unix::fs::MetadataExt;
+
+    let (from, to, mut archive) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap(), Vec::new());
+    fs::write(from.path().join("file"), [7; 2000]).unwrap();
+    fs::set_permissions(from.path(), fs::Permissions::from_mode(0o2750)).unwrap();
+    pack(&from.path().join(CONTENTS), &mut archive).unwrap();
+    for bad in [&archive[..1500], &archive[..archive.len() - 1024], &[1; 1024], &[]] {
+        assert!(restore(bad, to.path()).is_err() && fs::read_dir(&to).unwrap().next().is_none());
+    }
+    restore(&archive[..], to.path()).unwrap();
+    assert_eq!(fs::read(to.path().join("file")).unwrap(), [7; 2000]);
+    assert_eq!((fs::metadata(&to).unwrap().mode() & 0o7777, fs::read_dir(&to).unwrap().count()), (0o2750, 1));
+    assert!(restore(&archive[..], to.path()).unwrap_err().to_string().contains("not empty"));
+}

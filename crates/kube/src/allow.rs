@@ -2,8 +2,8 @@
 
 use std::{cell::RefCell, collections::BTreeSet, fmt, str::FromStr};
 
-const KINDS: [&str; 8] =
-    ["configmap", "secret", "volume", "subpath", "annotation", "stdin", "message", "port"];
+const KINDS: [&str; 9] =
+    ["configmap", "secret", "volume", "rollback", "subpath", "annotation", "stdin", "message", "port"];
 
 /// `KIND/NAME`.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -56,6 +56,7 @@ impl<'a> Allowed<'a> {
             let wanted = match allow.kind {
                 "configmap" | "secret" => "no container uses one of that name",
                 "volume" => "no container mounts a host's or a downward-API volume of that name",
+                "rollback" => "no container mounts a claim of that name as an encrypted volume",
                 "subpath" => "no `subPathExpr` of an emptyDir of that name depends on the host",
                 "annotation" => "no variable or file reads that annotation from the host",
                 "stdin" => "no container of that name has `stdin` or `tty`",

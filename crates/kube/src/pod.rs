@@ -1,6 +1,7 @@
 //! From a pod's template to what its grant says. It foresees what the API server, the kubelet and
 //! containerd will make of the template, since the guest refuses anything else.
 
+mod claims;
 mod commands;
 mod container;
 mod copies;
@@ -12,7 +13,10 @@ mod security;
 mod user;
 mod variables;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    cell::RefCell,
+    collections::{BTreeMap, BTreeSet},
+};
 
 use tcx_layer::ImageConfig;
 use tcx_policy::pod;
@@ -53,13 +57,14 @@ struct Pod<'a> {
     spec: Field<'a>,
     security: Field<'a>,
     fs_group: Option<u32>,
+    claims: RefCell<claims::Claims>,
 }
 
 pub fn review<'a>(context: &'a Context<'a>, object: &'a Object<'a>, template: &Field<'a>) -> Workload {
     let (metadata, spec) = (template.get("metadata"), template.get("spec"));
     let security = spec.get("securityContext");
     let fs_group = security.get("fsGroup").number(user::MAX_ID);
-    let pod = Pod { context, object, metadata, spec, security, fs_group };
+    let pod = Pod { context, object, metadata, spec, security, fs_group, claims: RefCell::default() };
     pod.check();
     security::check_pod(&pod);
 
@@ -76,6 +81,7 @@ pub fn review<'a>(context: &'a Context<'a>, object: &'a Object<'a>, template: &F
     Workload {
         name: object.to_string(),
         place: object.root.place(),
+        volumes: pod.claims.take().volumes,
         pod: pod::Pod { forwards, is_open: false },
         network: network::review(&pod, &mut changes),
         containers: reviewed,

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use tcx_pki::{Digest, Result, refusal};
+use tcx_pki::{Digest, Name, Result, refusal};
 use tcx_policy::{ContainerGrant, Grant, Terms, network::Network, pod::Pod};
 
 use crate::{
@@ -19,6 +19,8 @@ pub struct Workload {
     /// Such as `deployment/web`.
     pub name: String,
     pub place: Place,
+    /// The owner's volumes that its pods need, with the size of each whose claim is in the input.
+    pub volumes: BTreeMap<Name, Option<u64>>,
     pub(crate) pod: Pod,
     pub(crate) network: Network,
     pub(crate) containers: Vec<Container>,

@@ -11,6 +11,7 @@ mod layer;
 mod manifest;
 mod owner;
 mod table;
+pub mod volume;
 mod writable;
 
 pub use closed::Closed;

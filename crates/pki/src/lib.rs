@@ -20,6 +20,7 @@ mod secret;
 pub mod statements;
 mod time;
 mod token;
+pub mod volume;
 mod workload;
 
 pub use boxed::{BoxKey, BoxPublic};

@@ -97,6 +97,8 @@ pub enum Code {
     BadLayer,
     BadDisk,
     BadRecord,
+    BadVolume,
+    VolumeInUse,
 
     Firmware,
     GuestRoot,

@@ -105,6 +105,13 @@ pub enum Action<'a> {
     },
     /// Who is connected, and who was refused.
     ListChannels,
+    /// Taking or opening one, by its name in the grant.
+    OpenVolume {
+        volume: &'a str,
+    },
+    CloseVolumes,
+    /// All of a volume's files, in or out.
+    Archive,
 }
 
 /// Permission for one call. Only [`decide`] makes one, and the agent's handlers take it.
@@ -138,7 +145,7 @@ pub fn decide(bound: Option<&Bound>, caller: &Caller, action: Action<'_>) -> Res
             require!(
                 network.is_some_and(|own| own.proxy_out.contains(&port)),
                 NotGranted,
-                "the VM does not let its host answer at port {port} (proxy_out); it needs `tcx grant --proxy-out {port}`, or that annotation"
+                "the VM does not let its host answer at port {port} (proxy_out); it needs `tcx grant --proxy-out {port}`, or the annotation io.tcx.proxy-out"
             );
         }
         Action::ListChannels => {
@@ -192,6 +199,7 @@ pub fn decide(bound: Option<&Bound>, caller: &Caller, action: Action<'_>) -> Res
             );
         }
         Action::AttachWritable
+        | Action::CloseVolumes
         | Action::Configure
         | Action::Start
         | Action::Wait
@@ -260,6 +268,18 @@ pub fn decide(bound: Option<&Bound>, caller: &Caller, action: Action<'_>) -> Res
                 "grant {} does not allow the host's files at {path:?} (shares)",
                 policy.id().short()
             );
+        }
+        Action::OpenVolume { volume } => {
+            let policy = driven_by(bound, caller)?;
+            require!(
+                policy.terms().volume_mounts().any(|mount| mount.volume.as_str() == volume),
+                NotGranted,
+                "grant {} has no such volume (persistent)",
+                policy.id().short()
+            );
+        }
+        Action::Archive => {
+            owner_only(bound, caller, "import or export a volume")?;
         }
         Action::RunTool => {
             owner_only(bound, caller, "copy a container's files or list its processes")?;

@@ -14,6 +14,7 @@ use crate::{
     network::Network,
     pod::{Member, Pod},
     secrets::{SecretName, Secrets},
+    volumes::Mounts,
 };
 
 const MAX_BYTES: usize = 256 * 1024;
@@ -132,6 +133,9 @@ pub struct ContainerGrant {
     pub member: Option<Member>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub secrets: Secrets,
+    /// The owner's volumes.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub persistent: Mounts,
 }
 
 pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
@@ -252,6 +256,7 @@ impl Terms {
 
     fn validate(&self) -> Result<()> {
         self.network.validate()?;
+        self.validate_volumes()?;
         let mut forwards = self.pod.iter().flat_map(|pod| &pod.forwards);
         if let Some(port) = forwards.find(|port| self.network.inbound.contains_key(port)) {
             return Err(refusal!(
@@ -315,6 +320,7 @@ impl ContainerGrant {
             shares: BTreeMap::new(),
             member: None,
             secrets: Secrets::default(),
+            persistent: Mounts::new(),
         }
     }
 
@@ -352,6 +358,14 @@ impl ContainerGrant {
         }
         self.tmpfs.keys().try_for_each(|path| check_mount_point("a tmpfs", path))?;
         self.shares.keys().try_for_each(|path| check_mount_point("a share", path))?;
+        for path in self.persistent.keys() {
+            check_mount_point("a volume", path)?;
+            require!(
+                !self.tmpfs.contains_key(path) && !self.shares.contains_key(path),
+                Malformed,
+                "two volumes are mounted at {path:?}; keep one"
+            );
+        }
         self.sysctls.keys().try_for_each(|name| check_sysctl(name))?;
         self.ulimits.iter().try_for_each(|(name, limit)| limit.check(name))?;
         self.capabilities.iter().try_for_each(|capability| capabilities::parse(capability).map(drop))

@@ -16,6 +16,7 @@ mod spec;
 mod tmpfs;
 mod ulimit;
 mod user;
+pub mod volumes;
 
 pub use decide::{Action, Allowed, Bound, Caller, decide};
 pub use grant::{ContainerGrant, Grant, Logs, Policy, Terms, check_id_prefix};

@@ -111,7 +111,7 @@ impl Member {
         );
         self.variables.iter().try_for_each(Variable::validate)?;
         let mut paths = BTreeSet::new();
-        let others = container.shares.keys().chain(container.tmpfs.keys());
+        let others = container.shares.keys().chain(container.tmpfs.keys()).chain(container.persistent.keys());
         for path in self.scratch.keys().chain(self.copies.keys()).chain(&self.message).chain(others) {
             check_mount_point("a volume", path)?;
             require!(paths.insert(path), Malformed, "two volumes are mounted at {path:?}; keep one");

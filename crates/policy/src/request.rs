@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 use tcx_layer::PLACEHOLDER_COMMAND;
 
-use crate::{ContainerGrant, Tmpfs, Ulimit, is_host_name, pod::MemberRequest};
+use crate::{ContainerGrant, Tmpfs, Ulimit, is_host_name, pod::MemberRequest, volumes::Mounts};
 
 /// What Docker and containerd set when an image has no `PATH`, as a sealed one has not.
 pub const DEFAULT_PATH: &str = "PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
@@ -37,6 +37,8 @@ pub struct ContainerRequest {
     pub shares: BTreeMap<String, bool>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub member: Option<MemberRequest>,
+    #[serde(skip_serializing_if = "Mounts::is_empty")]
+    pub persistent: Mounts,
 }
 
 pub(crate) fn name_of(variable: &str) -> &str {
@@ -102,6 +104,10 @@ impl ContainerRequest {
             (
                 self.volumes.iter().all(|path| grant.volumes.contains(path)),
                 "these volumes (volumes); leave out --volume",
+            ),
+            (
+                self.persistent.iter().all(|(path, mount)| grant.persistent.get(path) == Some(mount)),
+                "these volumes (persistent); leave out io.tcx.volume, as the grant mounts its own",
             ),
             (
                 self.tmpfs.iter().all(|(path, tmpfs)| grant.tmpfs.get(path) == Some(tmpfs)),

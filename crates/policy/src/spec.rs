@@ -16,6 +16,7 @@ use crate::{
     request::{DEFAULT_PATH, DEFAULT_TERM, chosen_by_host, name_of},
     secrets::{self, Values},
     signals,
+    volumes::Mounts,
 };
 
 /// The files in `/etc` whose contents the host chooses.
@@ -63,7 +64,7 @@ pub struct Layout<'a> {
     /// Where each of its shares is mounted: with `nosymfollow`, which crun lacks, unless it is trusted.
     pub shares: &'a [String],
     pub init: &'a str,
-    /// What is behind each of its scratch volumes, its copies and its termination message, by path.
+    /// What is behind each of its scratch and persistent volumes, its copies and its termination message, by path.
     pub pods: &'a BTreeMap<String, String>,
     /// The PID namespace to join, if not one of its own.
     pub pids: Option<&'a str>,
@@ -183,7 +184,12 @@ impl Plan {
     /// But for the kernel's own file systems.
     pub fn mount_points(&self) -> impl Iterator<Item = &Path> {
         let own = self.volumes.iter().chain(self.grant.tmpfs.keys()).chain(self.shares.keys());
-        let pods = self.scratch.keys().chain(self.copies.keys()).chain(self.message());
+        let pods = self
+            .scratch
+            .keys()
+            .chain(self.copies.keys())
+            .chain(self.message())
+            .chain(self.persistent().keys());
         let guests = ["/etc/resolv.conf", "/etc/hosts", "/etc/hostname"]
             .into_iter()
             .chain(self.grant.init.then_some(INIT_PATH))
@@ -219,6 +225,10 @@ impl Plan {
     /// Where it may write a termination message.
     pub fn message(&self) -> Option<&String> {
         self.grant.member.as_ref()?.message.as_ref()
+    }
+
+    pub fn persistent(&self) -> &Mounts {
+        &self.grant.persistent
     }
 
     pub fn sysctls(&self) -> &BTreeMap<String, String> {
@@ -344,6 +354,9 @@ impl Plan {
         for (path, source) in layout.pods {
             let options = match self.scratch.get(path) {
                 _ if self.copies.contains_key(path) => "bind,rprivate,nosuid,nodev,ro",
+                _ if self.persistent().get(path).is_some_and(|mount| mount.read_only) => {
+                    "bind,rprivate,nodev,ro"
+                }
                 Some(scratch) if scratch.read_only => "bind,rprivate,nodev,ro",
                 Some(_) if path == Tmpfs::SHM_PATH => "bind,rprivate,nosuid,nodev,noexec,rw",
                 _ => "bind,rprivate,nodev,rw",

@@ -181,10 +181,11 @@ prop_compose! {
         flags in [prop::bool::weighted(0.2); 6], sysctls in btree_map("net\\.[ab]", "[01]", 0..2),
         shares in btree_map("/[st]", any::<bool>(), 0..2), tmpfs in btree_map("/[ab]", (1..3u64).prop_map(Tmpfs::shm), 0..2),
         ulimits in btree_map("core|nofile", (1..3u64).prop_map(|soft| Ulimit { soft, hard: 2 }), 0..2),
+        persistent in btree_map("/v", "[ab]".prop_map(|name| volumes::Mount::new(name.parse().unwrap())), 0..2),
     ) -> ContainerRequest {
         let [stdin, terminal, read_only, no_new_privileges, is_admin, init] = flags;
         let capabilities = if is_admin { capabilities::parse("ALL").unwrap() } else { capabilities::default_set() };
-        ContainerRequest { args, env, user, groups, working_dir, capabilities, stdin, terminal, read_only, no_new_privileges, volumes, tmpfs, ulimits, init, sysctls, shares, member: None }
+        ContainerRequest { args, env, user, groups, working_dir, capabilities, stdin, terminal, read_only, no_new_privileges, volumes, tmpfs, ulimits, init, sysctls, shares, member: None, persistent }
     }
 }
 
@@ -207,6 +208,7 @@ fn granting(request: ContainerRequest) -> ContainerGrant {
         sysctls,
         shares,
         member: _,
+        persistent,
     } = request;
     env.truncate(1);
     ContainerGrant {
@@ -225,6 +227,7 @@ fn granting(request: ContainerRequest) -> ContainerGrant {
         ulimits,
         init,
         sysctls,
+        persistent,
         shares: shares
             .into_iter()
             .map(|(path, writable)| (path, Share { writable, trusted: false }))

@@ -21,6 +21,7 @@ const MIGRATIONS: &[&str] = &[
     include_str!("migrations/0002-kept-disks.sql"),
     include_str!("migrations/0003-names.sql"),
     include_str!("migrations/0004-secrets.sql"),
+    include_str!("migrations/0005-volumes.sql"),
 ];
 
 const BUSY_TIMEOUT: Duration = Duration::from_secs(30);

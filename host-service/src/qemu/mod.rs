@@ -4,4 +4,4 @@ mod command;
 mod qmp;
 
 pub use command::{Plan, VsockDevice};
-pub use qmp::Qmp;
+pub use qmp::{Access, Qmp};

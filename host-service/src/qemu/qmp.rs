@@ -21,6 +21,14 @@ use crate::{error::During, socket};
 
 const MAX_LINE: u64 = 64 * 1024;
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Access {
+    ReadOnly,
+    /// Its key is lost with its VM, so there is nothing to flush for.
+    Scratch,
+    Lasting,
+}
+
 /// QEMU serves one of these at a time.
 pub struct Qmp(BufReader<UnixStream>);
 
@@ -33,15 +41,14 @@ impl Qmp {
 
     /// Plugs `file` in as a LUN of target 0. An error on the host is the guest's error too, and
     /// never pauses it.
-    pub async fn plug_disk(&mut self, lun: u32, file: &File, writable: bool) -> Result<()> {
+    pub async fn plug_disk(&mut self, lun: u32, file: &File, access: Access) -> Result<()> {
         let flags = rustix::fs::fcntl_getfl(file).during("examine a disk")?;
         let added = self.execute("add-fd", json!({}), Some(file)).await?;
         let node = format!("lun{lun}");
         let drive = json!({
             "driver": "file", "node-name": node, "filename": format!("/dev/fdset/{}", added["fdset-id"]),
-            "read-only": !writable, "locking": "off",
-            // The key of a writable disk is lost with its VM, so there is nothing to flush for.
-            "cache": { "no-flush": true, "direct": flags.contains(rustix::fs::OFlags::DIRECT) },
+            "read-only": access == Access::ReadOnly, "locking": "off",
+            "cache": { "no-flush": access != Access::Lasting, "direct": flags.contains(rustix::fs::OFlags::DIRECT) },
         });
         self.execute("blockdev-add", drive, None).await?;
         let device = json!({

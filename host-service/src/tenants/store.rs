@@ -1,7 +1,7 @@
 //! One owner's files on this host, within its quota.
 //!
 //! ```text
-//! layers/DIGEST    layers/DIGEST.SIZE, while it arrives    disks/NAME
+//! layers/DIGEST    layers/DIGEST.SIZE, while it arrives    disks/NAME    volumes/ID
 //! ```
 //!
 //! A layer's bytes are not checked here. Only its owner's guests read them, and they check every block.
@@ -17,13 +17,17 @@ use std::{
 
 use tcx_layer::{WRITABLE_SIZES_MIB, writable_disk_bytes};
 use tcx_pki::{Digest, Result, refusal, require};
-use tcx_proto::host::{AttachDisksRequest, Piece};
+use tcx_proto::{
+    agent::VolumeFiles,
+    host::{AttachDisksRequest, Piece},
+};
 
 use crate::{
     error::During,
     fleet::check_id,
     host::private_directory,
     vm::{Disk, Record, Vm},
+    volumes::Shelf,
 };
 
 /// The least that a file counts for, which bounds their number.
@@ -34,6 +38,7 @@ const FRESH: Duration = Duration::from_secs(600);
 pub struct Store {
     layers: PathBuf,
     disks: PathBuf,
+    volumes: Shelf,
     quota: u64,
     /// Held from judging the room to taking it.
     turn: Mutex<()>,
@@ -41,8 +46,13 @@ pub struct Store {
 
 impl Store {
     pub fn open(dir: PathBuf, quota: u64) -> Result<Self> {
-        let store =
-            Self { layers: dir.join("layers"), disks: dir.join("disks"), quota, turn: Mutex::default() };
+        let store = Self {
+            layers: dir.join("layers"),
+            disks: dir.join("disks"),
+            volumes: Shelf(dir.join("volumes")),
+            quota,
+            turn: Mutex::default(),
+        };
         private_directory(&store.layers)?;
         private_directory(&store.disks)?;
         // After a loss of power, a part may be longer than what was written.
@@ -135,6 +145,11 @@ impl Store {
         vm.update(|record| record.disk = Some(Disk { kept_as: name.clone(), bytes })).map(|()| path)
     }
 
+    pub fn open_volume(&self, volume: &VolumeFiles, vms: impl Fn() -> Vec<Record>) -> Result<[File; 2]> {
+        let _turn = self.turn();
+        self.volumes.open(volume, |bytes| self.make_room(bytes, &vms()))
+    }
+
     pub fn discard(&self, name: &str, vms: impl Fn() -> Vec<Record>) -> Result<()> {
         let (path, _turn) = (self.disk(name)?, self.turn());
         require_unused(name, &vms())?;
@@ -152,7 +167,12 @@ impl Store {
             .filter(|(name, _)| require_unused(name, vms).is_ok())
             .map(|(_, file)| allocated(file));
         let open = vms.iter().filter_map(|vm| Some(vm.disk.as_ref()?.bytes));
-        Ok(layers.iter().map(declared).chain(stopped).chain(open).fold(0, u64::saturating_add))
+        Ok(layers
+            .iter()
+            .map(declared)
+            .chain(stopped)
+            .chain(open)
+            .fold(self.volumes.used(), u64::saturating_add))
     }
 
     /// Removes the layers that nothing has used for `keep`.
@@ -175,7 +195,7 @@ impl Store {
             remove(&idle.next().ok_or_else(|| {
                 refusal!(
                     OverQuota,
-                    "this needs {} MiB of disk, and you have {} of your {} on this host; remove containers, lower io.tcx.disk-mib, or ask the host's operator for more",
+                    "this needs {} MiB of disk, and you have {} of your {} on this host; remove containers or volumes, lower io.tcx.disk-mib, or ask the host's operator for more",
                     wanted.div_ceil(1 << 20),
                     used.div_ceil(1 << 20),
                     self.quota >> 20

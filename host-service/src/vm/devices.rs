@@ -8,10 +8,14 @@ use std::{
 
 use tcx_layer::{WRITABLE_SIZES_MIB, writable_disk_bytes};
 use tcx_pki::{Digest, Result, refusal, require};
-use tcx_proto::host::{AttachDisksRequest, Disks, attach_disks_request::Layer};
+use tcx_proto::host::{AttachDisksRequest, Disks, VolumeLuns, attach_disks_request::Layer};
 
 use super::{Vm, launch::QMP_SOCKET};
-use crate::{error::During, qemu::Qmp, tap};
+use crate::{
+    error::During,
+    qemu::{Access, Qmp},
+    tap, volumes,
+};
 
 const WRITABLE: &str = "writable.img";
 /// A guest numbers higher LUNs differently from QEMU.
@@ -27,16 +31,37 @@ impl Vm {
         for layer in layers {
             layer.digest.parse::<Digest>()?;
             if !record.luns.contains_key(&layer.digest) && !new.contains_key(&layer.digest) {
-                new.insert(layer.digest.clone(), open_layer(layer)?);
+                new.insert(layer.digest.clone(), (open_layer(layer)?, Access::ReadOnly));
             }
         }
         if !record.luns.contains_key(WRITABLE) {
-            let disk = self.open_writable(*writable_mib, writable_path)?;
-            if record.cgroup.is_some() {
-                bypass_page_cache(&disk);
-            }
-            new.insert(WRITABLE.into(), disk);
+            new.insert(WRITABLE.into(), (self.open_writable(*writable_mib, writable_path)?, Access::Scratch));
         }
+        let luns = self.plug(new).await?;
+        Ok(Disks {
+            layer_luns: layers.iter().map(|layer| luns[&layer.digest]).collect(),
+            writable_lun: luns[WRITABLE],
+        })
+    }
+
+    /// `files` is awaited only if the volume is not attached yet.
+    pub async fn attach_volume(
+        &self,
+        id: &str,
+        files: impl Future<Output = Result<[File; 2]>>,
+    ) -> Result<VolumeLuns> {
+        let (names, _turn) = (volumes::NAMES.map(|name| format!("{id}.{name}")), self.attaching.lock().await);
+        let mut luns = self.record().luns;
+        if !luns.contains_key(&names[0]) {
+            let files = files.await?.map(|file| (file, Access::Lasting));
+            luns = self.plug(names.iter().cloned().zip(files).collect()).await?;
+        }
+        Ok(VolumeLuns { tags: luns[&names[0]], data: luns[&names[1]] })
+    }
+
+    /// Gives the LUNs of all its disks.
+    async fn plug(&self, new: BTreeMap<String, (File, Access)>) -> Result<BTreeMap<String, u32>> {
+        let record = self.record();
         require!(
             record.next_lun as usize + new.len() <= MAX_DISKS,
             Unsupported,
@@ -46,15 +71,14 @@ impl Vm {
         self.update(|record| record.next_lun += new.len() as u32)?;
         let mut qmp = Qmp::connect(&self.dir.join(QMP_SOCKET)).await?;
         let mut luns = record.luns;
-        for (lun, (name, file)) in (record.next_lun..).zip(new) {
-            qmp.plug_disk(lun, &file, name == WRITABLE).await?;
+        for (lun, (name, (file, access))) in (record.next_lun..).zip(new) {
+            if record.cgroup.is_some() && access != Access::ReadOnly {
+                bypass_page_cache(&file);
+            }
+            qmp.plug_disk(lun, &file, access).await?;
             luns.insert(name, lun);
         }
-        let disks = Disks {
-            layer_luns: layers.iter().map(|layer| luns[&layer.digest]).collect(),
-            writable_lun: luns[WRITABLE],
-        };
-        self.update(|record| record.luns = luns).map(|()| disks)
+        self.update(|record| record.luns.clone_from(&luns)).map(|()| luns)
     }
 
     /// Moves the tap into the network namespace at `path`, and gives its name.

@@ -49,7 +49,7 @@ pub struct Record {
     pub tap_namespace: Option<u64>,
     /// Whether the guest has been attested.
     pub ready: bool,
-    /// By layer digest, or the writable disk's name.
+    /// By layer digest, or the name of the writable disk or of a volume's file.
     pub luns: BTreeMap<String, u32>,
     /// LUNs below this may be in use, even if a crash kept them out of `luns`.
     pub next_lun: u32,

@@ -28,6 +28,7 @@ use crate::{
     hooks,
     image::{self, Sealed},
     network::Network,
+    persistent::Persistent,
     process::Process,
     remote::Remote,
     shares::Shares,
@@ -101,18 +102,19 @@ pub async fn alone(vm_id: &str, config: &Config, task: &CreateTaskRequest, plan:
         hooks::run(&plan.hooks, &state)
     )?;
     let vm = Arc::new(vm);
-    let shares = match install(&vm, &task.id, workload, &plan, &disk, shares, remote.as_ref()).await {
-        Ok(serving) => serving,
-        Err(error) => {
-            // The files of an earlier run are this VM's to hand on.
-            warn_if_failed(disk.close(&vm).await);
-            return Err(disk.explain(error));
-        }
-    };
+    let (shares, persistent) =
+        match install(&vm, &task.id, workload, &plan, &disk, shares, remote.as_ref()).await {
+            Ok(installed) => installed,
+            Err(error) => {
+                // The files of an earlier run are this VM's to hand on.
+                warn_if_failed(disk.close(&vm).await);
+                return Err(disk.explain(error));
+            }
+        };
 
     let owner = remote.map(|remote| remote.owner).or(owner);
     let container = Container::new(bundle.into(), plan, holder.pid, Process::new(&task.id, "", paths, holds));
-    let shared = Arc::new(Shared { vm, holder, network, disk, owner });
+    let shared = Arc::new(Shared { vm, holder, network, disk, persistent, owner });
     Ok(Made { container, shared, streams, shares, copies: Copies::default() })
 }
 
@@ -142,7 +144,7 @@ pub async fn bind(
     (disk, lun): (&Disk, u32),
     labels: Labels,
     remote: Option<&Remote>,
-) -> Result<()> {
+) -> Result<Persistent> {
     let Some(Answer::Bound(bound)) =
         vm.call(Call::Bind(Selector { kept_disk: disk.selector(), ..selector.clone() })).await?
     else {
@@ -165,7 +167,10 @@ pub async fn bind(
         "the annotations about names, channels, ports and keys differ from grant {:.12}, which decides; grant them, or leave them out [not-granted]",
         bound.grant
     );
-    vm.label(Labels { owner: bound.owner, grant: bound.grant, mode: bound.mode, ..labels }).await
+    let persistent = Persistent::new(&bound, &labels.pod);
+    vm.label(Labels { owner: bound.owner, grant: bound.grant, mode: bound.mode, ..labels })
+        .await
+        .map(|()| persistent)
 }
 
 impl Workload {
@@ -214,7 +219,7 @@ async fn local(
     Ok((one_off.selector, workload))
 }
 
-/// Gives the tasks that serve the shares.
+/// Gives the tasks that serve the shares, and the volumes.
 async fn install(
     vm: &Arc<Vm>,
     container: &str,
@@ -223,13 +228,22 @@ async fn install(
     disk: &Disk,
     shares: Shares,
     remote: Option<&Remote>,
-) -> Result<JoinSet<()>> {
+) -> Result<(JoinSet<()>, Persistent)> {
     // Disks first: a host that cannot attach them must not use up one of the grant's binds.
     let disks = vm.attach_disks(workload.disks.clone(), Some(disk)).await?;
     let image = Envelope::parse(&workload.manifest)?.digest().to_string();
-    bind(vm, (selector, plan), (disk, disks.writable_lun), Labels { image, ..Labels::default() }, remote)
-        .await?;
+    let persistent =
+        bind(vm, (selector, plan), (disk, disks.writable_lun), Labels { image, ..Labels::default() }, remote)
+            .await?;
     let serving = shares.serve(vm, "", "");
     let create = Create { container: container.into(), layer_luns: disks.layer_luns, ..Create::default() };
-    workload.create(vm, create, plan).await.map(|()| serving)
+    let created = async {
+        persistent.open_all(vm).await?;
+        workload.create(vm, create, plan).await
+    };
+    let created = created.await;
+    if created.is_err() {
+        warn_if_failed(persistent.close(vm).await);
+    }
+    created.map(|()| (serving, persistent))
 }

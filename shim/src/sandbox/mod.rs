@@ -45,6 +45,7 @@ use crate::{
     holder::Holder,
     image,
     network::Network,
+    persistent::Persistent,
     process::{Exit, State},
     spec::{Kind, Plan},
     vm::{self, Vm},
@@ -75,6 +76,7 @@ pub struct Shared {
     holder: Holder,
     network: Network,
     disk: Disk,
+    persistent: Persistent,
     /// As whom the shim calls, if not as the host.
     owner: Option<Identity>,
 }
@@ -124,9 +126,14 @@ impl Sandbox {
         let pod = plan.kind.member().map(|member| self.member(&member.sandbox)).transpose()?;
         plan.request.sysctls.extend(pod.iter().flat_map(|pod| pod.container.plan.request.sysctls.clone()));
 
+        let claims = pod.as_ref().map(|pod| pod.shared.persistent.take_claims(&mut plan)).transpose()?;
+
         let plan = Arc::new(plan);
         let made = match (&plan.kind, pod) {
             (Kind::Member(member), Some(pod)) => {
+                for (mount, claim) in claims.iter().flatten() {
+                    pod.shared.persistent.open(&pod.shared.vm, mount, claim).await?;
+                }
                 return pod::member(&config, task, plan.clone(), member, pod.shared).await;
             }
             _ if !self.members().is_empty() => {

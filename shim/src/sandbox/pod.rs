@@ -98,7 +98,7 @@ pub async fn sandbox(
 
     let vm = Arc::new(Vm::acquire(&host, vm_id, sizes, &pod.cgroup, owner.as_ref()).await?);
     let lun = vm.attach_disks(Vec::new(), Some(&disk)).await?.writable_lun;
-    create::bind(
+    let persistent = create::bind(
         &vm,
         (selector, &plan),
         (&disk, lun),
@@ -113,7 +113,7 @@ pub async fn sandbox(
         holder.pid,
         Process::new(&task.id, "", paths, holds),
     );
-    let shared = Arc::new(Shared { vm, holder, network, disk, owner });
+    let shared = Arc::new(Shared { vm, holder, network, disk, persistent, owner });
     Ok(Made { container, shared, streams, shares: Default::default(), copies: Copies::default() })
 }
 

@@ -24,6 +24,8 @@ use crate::{
 };
 
 const CLOSE_GRACE: Duration = Duration::from_secs(10);
+/// A pod's sandbox is always ended by a signal, and its guest is well.
+const VOLUME_GRACE: Duration = Duration::from_secs(90);
 const REMOVAL_GRACE: Duration = Duration::from_secs(60);
 /// As much as the kubelet reads.
 const MAX_MESSAGE: usize = 4096;
@@ -64,12 +66,14 @@ pub async fn supervise(
             Ending { status: exit.status, message: None }
         }),
     };
+    let released = if in_pod.is_none() { close_volumes(&member, outcome.is_ok()).await } else { Ok(()) };
     let closed = close_disk(&member, outcome.is_ok()).await;
     if outcome.is_err() && (in_pod.is_none() || remove(&member).await.is_err()) {
         shared.vm.release().await;
     }
     let (Ok(Ending { status, message }) | Err(Ending { status, message })) = outcome;
     let message = message
+        .or(released.err().map(|error| format!("{error:#}")))
         .or(closed.err().map(|error| format!("the files that the container wrote are lost: {error:#}")));
     match message {
         Some(message) => streams.close_with(&message).await,
@@ -111,6 +115,22 @@ async fn tend(Member { container, shared }: &Member) -> Infallible {
 async fn remove(Member { container, shared }: &Member) -> Result<()> {
     let removed = shared.vm.call(Call::Delete(container.first.id.clone()));
     tokio::time::timeout(REMOVAL_GRACE, removed).await?.map(drop)
+}
+
+async fn close_volumes(Member { container, shared }: &Member, is_in_order: bool) -> Result<()> {
+    let (is_pod, close) = (matches!(container.plan.kind, Kind::Pod(_)), shared.persistent.close(&shared.vm));
+    let given_up = async {
+        if is_in_order {
+            tokio::select! { _ = container.when_abandoned() => {}, () = shared.holder.ended() => {} }
+        }
+        let grace = if is_pod { VOLUME_GRACE } else { CLOSE_GRACE };
+        tokio::time::sleep(grace + shared.persistent.time_to_close()).await;
+    };
+    let closed = tokio::select! {
+        closed = close => closed,
+        () = given_up => Err(anyhow::anyhow!("its volumes were not closed cleanly: the VM's agent does not answer")),
+    };
+    closed.inspect_err(|error| tracing::warn!("{error:#}"))
 }
 
 /// A guest that saw its container end may take its time. One that has ignored a SIGKILL gets none.

@@ -5,11 +5,15 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result, bail, ensure};
 use tcx_layer::WRITABLE_SIZES_MIB;
 use tcx_pki::Name;
-use tcx_policy::network::{self, Network};
+use tcx_policy::{
+    network::{self, Network},
+    volumes::{Mount, Mounts},
+};
 
 const GRANT: &str = "io.tcx.grant";
 const HOST: &str = "io.tcx.host";
 pub const HOST_ADDRESS: &str = "io.tcx.host-address";
+pub const VOLUME: &str = "io.tcx.volume";
 const DISK: &str = "io.tcx.disk-mib";
 pub const DISPOSABLE: &str = "io.tcx.disposable";
 pub const MEMORY: &str = "io.katacontainers.config.hypervisor.default_memory";
@@ -32,12 +36,13 @@ pub struct Annotations {
     pub has_host_address: bool,
     pub is_disposable: bool,
     pub network: Network,
+    pub persistent: Mounts,
 }
 
 pub fn read(annotations: &BTreeMap<String, String>) -> Result<Annotations> {
     let mut sizes = Sizes { memory_mib: 0, vcpus: 0, disk_mib: DEFAULT_DISK_MIB };
     let (mut grant, mut host, mut is_disposable) = (None, None, false);
-    let (mut has_host_address, mut network) = (false, Network::default());
+    let (mut has_host_address, mut network, mut persistent) = (false, Network::default(), Mounts::new());
     for (name, value) in annotations {
         let number = || {
             value
@@ -70,6 +75,10 @@ pub fn read(annotations: &BTreeMap<String, String>) -> Result<Annotations> {
                     "{DISK} must be one of {WRITABLE_SIZES_MIB:?}, not {value}"
                 );
             }
+            VOLUME => value
+                .split(';')
+                .try_for_each(|rule| Mount::add(&mut persistent, rule.trim()))
+                .context(VOLUME)?,
             DISPOSABLE => is_disposable = flag()?,
             HOST_ADDRESS => has_host_address = flag()?,
             MEMORY => sizes.memory_mib = number()?,
@@ -77,7 +86,7 @@ pub fn read(annotations: &BTreeMap<String, String>) -> Result<Annotations> {
             _ if name.starts_with("io.tcx.") => {
                 let more = network::KEYS.join(", io.tcx.");
                 bail!(
-                    "the annotation {name} is unknown; tcx has {GRANT}, {HOST}, {HOST_ADDRESS}, {DISK}, {DISPOSABLE}, io.tcx.{more}"
+                    "the annotation {name} is unknown; tcx has {GRANT}, {HOST}, {HOST_ADDRESS}, {DISK}, {DISPOSABLE}, {VOLUME}, io.tcx.{more}"
                 )
             }
             _ if name.starts_with("io.katacontainers.") => {
@@ -86,5 +95,5 @@ pub fn read(annotations: &BTreeMap<String, String>) -> Result<Annotations> {
             _ => {}
         }
     }
-    Ok(Annotations { sizes, grant, host, has_host_address, is_disposable, network })
+    Ok(Annotations { sizes, grant, host, has_host_address, is_disposable, network, persistent })
 }

@@ -61,12 +61,17 @@ impl Plan {
     pub fn parse(config_json: &[u8], id: &str) -> Result<Self> {
         let mut spec: oci::Spec =
             serde_json::from_slice(config_json).context("cannot understand the container's OCI spec")?;
-        let Annotations { sizes, grant, host, has_host_address, is_disposable, network } =
+        let Annotations { sizes, grant, host, has_host_address, is_disposable, network, persistent } =
             annotations::read(&spec.annotations)?;
         let kind = Kind::take(&mut spec, id)?;
         ensure!(
             (host.is_none() && !has_host_address) || matches!(kind, Kind::Alone),
             "a pod runs on its own node; leave out io.tcx.host and {HOST_ADDRESS}"
+        );
+        ensure!(
+            persistent.is_empty() || matches!(kind, Kind::Alone),
+            "a pod's volumes are its claims, under `tcx grant -f`; leave out {}",
+            annotations::VOLUME
         );
         let limits = match kind {
             Kind::Alone => {
@@ -105,6 +110,7 @@ impl Plan {
             init,
             sysctls,
             shares,
+            persistent,
             member: kind.member().map(|member| member.request.clone()),
             ..process.into()
         };

@@ -4,6 +4,7 @@ use tcx_policy::{
     ContainerGrant, Share, Ulimit, capabilities,
     secrets::{self, Secrets},
     signals,
+    volumes::Mount,
 };
 
 use super::{Section, listed, member};
@@ -33,6 +34,7 @@ pub fn explain(container: &ContainerGrant, reference: Option<&str>) -> String {
         sysctls,
         shares,
         member,
+        persistent,
         secrets: Secrets { variables: secret_variables, args: secret_args, files: secret_files },
     } = container;
     let mut own = Section::default();
@@ -89,6 +91,18 @@ pub fn explain(container: &ContainerGrant, reference: Option<&str>) -> String {
     }
     if !container.secret_names().is_empty() {
         own.host("learn its secrets' names and rough sizes, and hold back a new value while it runs");
+    }
+
+    for (path, Mount { volume, per_replica, read_only, accepts_rollback, .. }) in persistent {
+        let (suffix, access) = (
+            if *per_replica { "-N, for replica N" } else { "" },
+            if *read_only { ", read-only" } else { "" },
+        );
+        own.fact(format!("{path} is the encrypted volume {volume}{suffix}{access}."));
+        own.host(format!("destroy the volume at {path}, and see which of its blocks are used when"));
+        if *accepts_rollback {
+            own.host(format!("crash the VM, and then give it any older copy of the volume at {path}"));
+        }
     }
 
     let signals = signals.iter().map(|signal| format!(", {}", signals::name(*signal)));

@@ -1,4 +1,4 @@
-//! A container's `volumeMounts`: private to the VM, copied in, or the host's.
+//! A container's `volumeMounts`: private to the VM, copied in, persistent, or the host's.
 
 use std::{collections::BTreeMap, path::Path};
 
@@ -8,7 +8,7 @@ use tcx_policy::{
     pod::{Copied, Member, Scratch, Variable},
 };
 
-use super::{Pod, copies, quantity, variables};
+use super::{Pod, claims, copies, quantity, variables};
 use crate::field::Field;
 
 const TOKEN_PATH: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
@@ -47,6 +47,11 @@ pub(super) fn review<'a>(
                 let whole = copies::review(pod, name, kind, &source);
                 let part = whole.and_then(|whole| copies::part(whole, &mount, &member.variables));
                 member.copies.extend(part.map(|copied| (path, copied)));
+            }
+            "persistentVolumeClaim"
+                if !pod.allows("volume", name) && !pod.allows("volume", &format!("{name}:trusted")) =>
+            {
+                grant.persistent.extend(claims::review(pod, &mount, name, &source).map(|claim| (path, claim)))
             }
             _ => grant.shares.extend(share(pod, &mount, name, kind, &source).map(|share| (path, share))),
         }

@@ -1,6 +1,7 @@
 //! From YAML to grants, and back.
 #![cfg(test)]
 
+mod claims;
 mod editing;
 mod importing;
 mod kubelet;

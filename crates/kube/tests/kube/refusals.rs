@@ -23,7 +23,6 @@ fn what_hands_the_host_control_or_data_needs_its_name() {
     let from = |source: &str| format!("env: [{{name: A, valueFrom: {{{source}}}}}]");
     for (spec, container, line, allow) in [
         (volume("hostPath: {path: /}"), MOUNT.into(), 5, "volume/v"),
-        (volume("persistentVolumeClaim: {claimName: c}"), MOUNT.into(), 5, "volume/v"),
         (volume("csi: {driver: d}"), MOUNT.into(), 5, "volume/v"),
         (volume("projected: {sources: [{clusterTrustBundle: {path: ca}}]}"), MOUNT.into(), 5, "volume/v"),
         (volume("configMap: {name: c, optional: true}"), MOUNT.into(), 5, "configmap/c"),

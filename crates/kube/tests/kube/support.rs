@@ -24,6 +24,8 @@ pub struct Granted {
     pub output: String,
     pub warnings: Vec<String>,
     pub imported: Vec<(String, Vec<u8>)>,
+    /// With their sizes in MiB.
+    pub volumes: Vec<(String, Option<u64>)>,
 }
 
 impl Granted {
@@ -103,6 +105,12 @@ pub fn grant_importing(
     Ok(Granted {
         terms,
         output,
+        volumes: review
+            .workloads
+            .iter()
+            .flat_map(|workload| &workload.volumes)
+            .map(|(name, bytes)| (name.to_string(), bytes.map(|bytes| bytes >> 20)))
+            .collect(),
         imported: imported.values.into_iter().map(|(name, value)| (name.to_string(), value)).collect(),
         warnings: review.warnings.iter().chain(&more).map(Note::to_string).collect(),
     })

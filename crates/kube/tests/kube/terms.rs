@@ -157,7 +157,9 @@ fn controllers_add_an_index_and_claims() {
         "volumeClaimTemplates: [{metadata: {name: d}}]",
         mounts,
     );
-    assert!(refused(&set, "")[0].contains("--allow volume/d"));
+    assert!(
+        refused(set.replacen("spec:", "metadata: {name: s}, spec:", 1), "")[0].contains("--allow volume/d")
+    );
     let expected =
         json!({"/a": {"writable": true, "trusted": false}, "/b": {"writable": false, "trusted": false}});
     assert_eq!(to_value(&granted(set, "volume/d").container().shares).unwrap(), expected);

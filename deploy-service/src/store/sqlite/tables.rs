@@ -9,7 +9,7 @@ use tcx_policy::secrets::SecretName;
 use super::failed;
 use crate::store::{
     BindRow, Event, GrantFilter, GrantRow, GrantedImage, HostRow, NameRow, ReferenceRow, Repeated, Settings,
-    Tables, TokenRow,
+    Tables, TokenRow, VolumeRow,
 };
 
 const HOSTS: &str = "SELECT name, chip, address, revoked FROM hosts";
@@ -273,6 +273,26 @@ impl Tables for Rows<'_> {
     fn secret_names(&self, owner: &Name) -> Result<Vec<(SecretName, Time)>> {
         let sql = "SELECT name, changed FROM secrets WHERE owner = ? ORDER BY name";
         self.all(sql, [owner.as_str()], |row| Ok((text(row, 0)?, Time(number(row, 1)?))))
+    }
+
+    fn volumes(&self, owner: &Name, name: Option<&Name>) -> Result<Vec<VolumeRow>> {
+        let sql =
+            "SELECT name, key, record FROM volumes WHERE owner = ? AND name BETWEEN ? AND ? ORDER BY name";
+        let (first, last) = name.map_or(("", "~"), |name| (name.as_str(), name.as_str()));
+        self.all(sql, [owner.as_str(), first, last], |row| {
+            let record = serde_json::from_str(&row.get::<_, String>(2)?).map_err(|e| unreadable(2, e))?;
+            Ok(VolumeRow { owner: owner.clone(), name: text(row, 0)?, key: row.get(1)?, record })
+        })
+    }
+
+    fn put_volume(&self, VolumeRow { owner, name, key, record }: &VolumeRow) -> Result<()> {
+        let values = params![owner.as_str(), name.as_str(), key, to_json(record)?];
+        self.run("REPLACE INTO volumes VALUES (?, ?, ?, CAST(? AS TEXT))", values).map(drop)
+    }
+
+    fn remove_volume(&self, owner: &Name, name: &Name) -> Result<()> {
+        self.run("DELETE FROM volumes WHERE owner = ? AND name = ?", [owner.as_str(), name.as_str()])
+            .map(drop)
     }
 
     fn append(&self, Event { time, kind, actor, detail }: &Event) -> Result<()> {

@@ -20,5 +20,6 @@ mod pod_binds;
 mod remote;
 mod root_vms;
 mod secrets;
+mod volumes;
 mod world;
 mod wrapped;

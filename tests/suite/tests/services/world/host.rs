@@ -249,4 +249,9 @@ impl directory_server::Directory for Relays {
         let delivery = self.deploy.directory.clone().deliver(request.get_ref().clone()).await?;
         reply(Ok((self.on_delivery)(request.get_ref(), delivery.into_inner())))
     }
+
+    async fn use_volume(&self, request: Request<DeliveryRequest>) -> Reply<Delivery> {
+        let delivery = self.deploy.directory.clone().use_volume(request.get_ref().clone()).await?;
+        reply(Ok((self.on_delivery)(request.get_ref(), delivery.into_inner())))
+    }
 }

@@ -8,8 +8,11 @@ use std::{
 };
 
 use async_trait::async_trait;
-use tcx_agent::{Diverted, Image, Machine, Pipes, Process};
-use tcx_pki::{Digest, Result, Secret};
+use tcx_agent::{Diverted, Image, Machine, Pipes, Process, Volume, VolumeDisks};
+use tcx_pki::{
+    Digest, Result, Secret, refusal,
+    volume::{Closed, State},
+};
 use tcx_policy::{Plan, network::Network};
 use tcx_proto::agent::{Configure, Fill, Limits, Usage};
 use tcx_transport::Io;
@@ -84,6 +87,16 @@ impl Machine for Recorder {
 
     async fn close_writable(&self, vm: Digest, secret: Secret) -> Result<()> {
         self.note(format!("close {vm} {}", secret.mac(b"")))
+    }
+
+    /// The LUN of its tags stands for what is on the disks, and that of its data for what they will hold.
+    async fn check_volume(&self, given: VolumeDisks) -> Result<Box<dyn Volume>> {
+        let [found, later] =
+            given.luns.map(|lun| Closed { tags: Digest::of(&lun.to_be_bytes()), bytes: given.bytes });
+        match given.expected {
+            State::Clean(closed) if closed.tags != found.tags => Err(refusal!(BadVolume, "an older copy")),
+            _ => Ok(Box::new(Disks(self.clone(), later))),
+        }
     }
 
     async fn resolver(&self) -> Result<DuplexStream> {
@@ -206,5 +219,26 @@ impl Process for Recorder {
 
     async fn delete(&self) -> Result<()> {
         self.note_slowly("delete").await
+    }
+}
+
+struct Disks(Recorder, Closed);
+
+#[async_trait]
+impl Volume for Disks {
+    async fn mount(&self) -> Result<()> {
+        self.0.note("mount")
+    }
+
+    fn directory(&self) -> std::path::PathBuf {
+        "/nonexistent".into()
+    }
+
+    async fn close(&self) -> Result<Closed> {
+        Ok(self.1)
+    }
+
+    async fn cut_off(&self) {
+        self.0.note("cut off").unwrap();
     }
 }
