@@ -58,7 +58,10 @@ pub async fn run(command: Command, home: &Path) -> Result<()> {
             settings.in_use = Some(name);
         }
         Command::Rm { name } => {
-            settings.address(&name)?;
+            ensure!(
+                settings.hosts.contains_key(&name),
+                "this machine has no host {name}; `tcx host ls` shows those that it has"
+            );
             ensure!(
                 settings.in_use.as_ref() != Some(&name),
                 "host {name} is in use; first choose another with `tcx host use`, or {LOCAL}"
@@ -85,7 +88,8 @@ async fn add(settings: &mut Settings, home: &Path, name: Name, address: Option<S
     );
     let identity = Identity::load(home)?;
     let address = match address {
-        Some(address) => address,
+        Some(address) if address.contains(':') => address,
+        Some(address) => anyhow::bail!("{address} has no port; write HOST:PORT"),
         None => announced(&identity).await?.remove(name.as_str()).with_context(|| {
             format!("the domain has no host {name} with an address; see `tcx host ls`, or give HOST:PORT after the name")
         })?,
@@ -93,6 +97,7 @@ async fn add(settings: &mut Settings, home: &Path, name: Name, address: Option<S
     let found = quota(&identity, &address).await.with_context(|| format!("cannot use host {name}"))?.host;
     ensure!(found == name.as_str(), "the host at {address} is {}, not {name}", table::printable(&found));
     settings.home = home.into();
+    eprintln!("Added host {name}, at {address}.");
     settings.hosts.insert(name, address);
     Ok(())
 }

@@ -115,7 +115,8 @@ pub fn run(command: &Command, identity: impl Fn() -> tcx_pki::Result<Identity>) 
     }
     ensure!(
         command.bundle == bundle::Options::default(),
-        "--domain, --owner, --grant and --image are for a bundle, and this is none; leave them out"
+        "--domain, --owner, --grant and --image are for an application's bundle, and {} is none; check how it was saved",
+        command.evidence.display()
     );
     let mut acceptance = Acceptance {
         allow_debug: command.allow_debug,

@@ -65,7 +65,9 @@ pub async fn run(config: &Config, arguments: Arguments) -> Result<()> {
     let agent = Agent::as_host(Route::Host { host: host.clone(), vm: id.clone() });
     let (proxy, mut tasks) = (Arc::new(Proxy { agent, arguments }), JoinSet::new());
     for &Inbound { listen, port } in &proxy.arguments.inbound {
-        let listener = TcpListener::bind(listen).await.during(format_args!("listen on {listen}"))?;
+        let listener = TcpListener::bind(listen).await.map_err(|e| {
+            refusal!(Unavailable, "cannot listen on {listen}: {e}; choose another address for --in")
+        })?;
         proxy.require_granted(port).await?;
         tracing::info!("{} leads to port {port} of the VM", listener.local_addr().during("listen")?);
         tasks.spawn(proxy.clone().listen(listener, port));
@@ -91,9 +93,14 @@ impl Arguments {
         }
         let has_connect = self.outbound.iter().any(|rule| rule.to.is_none());
         require!(
-            has_connect != self.allow_to.is_empty(),
+            !has_connect || !self.allow_to.is_empty(),
             Malformed,
-            "--allow-to is for an --out with no destination of its own, and such an --out needs it"
+            "an --out has no destination; write --out PORT=HOST:PORT, or add --allow-to HOST:PORT"
+        );
+        require!(
+            has_connect || self.allow_to.is_empty(),
+            Malformed,
+            "--allow-to is for CONNECT; add --out PORT with no destination, or leave it out"
         );
         for (number, rule) in self.outbound.iter().enumerate() {
             let is_new = self.outbound[..number].iter().all(|earlier| earlier.port != rule.port);
@@ -123,7 +130,7 @@ impl Proxy {
         require!(
             refusal.is_none_or(|refusal| refusal.code != Code::NotGranted),
             NotGranted,
-            "the VM does not let its host connect to port {port} (proxy_in); it needs `tcx grant --proxy-in {port}`, or that annotation"
+            "the VM does not let its host connect to port {port} (proxy_in); it needs `tcx grant --proxy-in {port}`, or the annotation io.tcx.proxy-in"
         );
         Ok(())
     }

@@ -82,8 +82,12 @@ impl Settings {
 
     pub fn address(&self, host: &Name) -> Result<&str> {
         let address = self.hosts.get(host).map(String::as_str);
-        address
-            .ok_or_else(|| refusal!(NotFound, "this machine knows no host {host}; run `tcx host add {host}`"))
+        address.ok_or_else(|| {
+            refusal!(
+                NotFound,
+                "this machine knows no host {host}; see `tcx host ls`, or run `tcx host add {host}`"
+            )
+        })
     }
 }
 

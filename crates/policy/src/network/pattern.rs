@@ -99,7 +99,7 @@ impl FromStr for Pattern {
         parse().map_err(|_| {
             refusal!(
                 Malformed,
-                "{text:?} is not a peer; write a lower-case NAME, *, grant:ID or image:ID (12 hex digits or more), after OWNER/ if it is another's"
+                "{text:?} is not a peer; write a lower-case NAME, *, grant:ID or image:ID (12 hex digits or more), after OWNER/ if it is another's, and put ';' between rules"
             )
         })
     }
