@@ -1,13 +1,13 @@
 # Each target installs and builds what it needs, and says so.
 
-.PHONY: demo test test-full test-rest test-code test-pods test-machines lint test-rust test-images test-vm test-k8s test-remote critest soak fuzz
+.PHONY: demo test test-full test-rest test-code test-pods test-machines lint test-rust test-images test-vm test-k8s test-remote critest soak fuzz tcb
 
 demo:
 	tests/rig scripts/demo
 
 # A VM keeps one core busy, so the rest runs beside the VMs.
 test:
-	@scripts/prerequisites shellcheck python3-venv
+	@scripts/prerequisites shellcheck python3-venv openssl
 	tests/rig true
 	$(MAKE) --jobs=2 --keep-going --no-print-directory test-rest test-machines
 
@@ -32,6 +32,7 @@ lint:
 	scripts/lint
 
 test-rust:
+	@scripts/prerequisites openssl
 	tools=$$(scripts/tools-path) && PATH=$$tools:$$PATH cargo test --workspace --locked --no-fail-fast
 
 test-images:
@@ -58,3 +59,7 @@ soak:
 fuzz:
 	@scripts/prerequisites g++
 	scripts/fuzz $(FUZZ_SECONDS)
+
+tcb:
+	@scripts/prerequisites
+	@scripts/tcb
