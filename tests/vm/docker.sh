@@ -93,10 +93,12 @@ vsock socket with high bits: refused
 io_uring: refused
 configfs: refused
 keys: refused
+a tun interface: refused
 block devices: 0
 other character devices: 0
 inherited descriptors: 0
 END
     docker run -d --name app --runtime tcx --security-opt seccomp=unconfined probe sleep 600
     docker exec app /probe | diff -u found -
+    assert_contains "$(run --cap-add NET_ADMIN probe /probe)" 'a tun interface: open'
 }
