@@ -56,7 +56,9 @@ impl Remote {
     /// Docker tells no shim that it removes a stopped container. So each start links its disk's name to
     /// Docker's directory, and has the host discard the disks whose directories have gone.
     pub async fn sweep_disks(&self, config: &Config, own: Option<(&str, &Path)>) -> Result<()> {
-        let links = config.state_dir.join("remote-disks").join(self.name.as_str());
+        // Another owner's discard would succeed, and do nothing.
+        let links =
+            config.state_dir.join("remote-disks").join(self.owner.name.as_str()).join(self.name.as_str());
         fs::create_dir_all(&links).with_context(|| format!("cannot make {}", links.display()))?;
         let mut client =
             self.host.tenancy().await.with_context(|| format!("cannot use host {}", self.name))?;
