@@ -5,7 +5,8 @@
 test_no_secret_shows_on_the_hosts_wire_or_disk() {
     local capture name
     for name in image mount; do echo "secret-of-the-$name" >"$name"; done
-    docker build --quiet --tag private --file - . <<<$'FROM busybox\nCOPY image /www/page' &>/dev/null
+    head -c 2000000 /dev/urandom >filler
+    docker build --quiet --tag private --file - . <<<$'FROM busybox\nCOPY image /www/page\nCOPY filler /' &>/dev/null
     nsenter --net=/run/netns/host python3 "$TCX_CHECKOUT/tests/remote/capture.py" >wire &
     capture=$!
     eventually grep -q listening wire
@@ -24,7 +25,7 @@ test_no_secret_shows_on_the_hosts_wire_or_disk() {
     echo a-plain-word >/dev/udp/198.51.100.2/9
     eventually grep -q a-plain-word wire
     kill "$capture"
-    (($(stat -c %s wire) > $(stat -c %s /usr/bin/busybox))) || fail "the capture is too small"
+    (($(stat -c %s wire) > $(stat -c %s filler))) || fail "the capture is too small"
     has_count "$DISKS" 1
     # A sparse disk is read as its blocks alone.
     assert_eq 0 "$(tar --create --sparse --absolute-names --warning=none wire "$TCX_HOST_STATE" "$TCX_RIG_STATE"/log/{host,deploy}.log |

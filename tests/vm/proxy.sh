@@ -20,7 +20,7 @@ test_tcp_goes_in_and_out_of_a_vm_with_no_network() {
     refused '--proxy-in 82' tcx-host proxy "$id" --in 9082=82
     refused '--proxy-out 82' tcx-host proxy "$id" --out 82=localhost:1
     refused 'add --allow-from' tcx-host proxy "$id" --in 0.0.0.0:9080=80
-    refused 'needs it' tcx-host proxy "$id" --out 3128
+    refused 'add --allow-to' tcx-host proxy "$id" --out 3128
     refused 'no VM' tcx-host proxy absent --in 9080=80
 
     # These answer only after the half-close.

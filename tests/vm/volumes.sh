@@ -14,20 +14,20 @@ with() { docker run --runtime tcx --annotation "io.tcx.volume=$1" "${@:2}"; }
 
 test_a_volume_outlasts_its_containers_and_only_its_latest_copy_opens() {
     local files
-    sealed counter
+    sealed tally
     tcx volume create counts --size 64M
-    tcx grant "$REGISTRY/counter" --volume counts:/data --user 33 --logs host -- sh -c "$COUNT"
-    assert_eq "run 1" "$(run "$REGISTRY/counter")"
+    tcx grant "$REGISTRY/tally" --volume counts:/data --user 33 --logs host -- sh -c "$COUNT"
+    assert_eq "run 1" "$(run "$REGISTRY/tally")"
     files=$(files_of counts)
     exits 1 grep -rq "plain text" "$files"
     snapshot "$files" first
-    assert_eq "run 2" "$(run "$REGISTRY/counter")"
+    assert_eq "run 2" "$(run "$REGISTRY/tally")"
     snapshot first "$files"
-    left_as_it_was "$files" refused "an older copy" run "$REGISTRY/counter"
+    left_as_it_was "$files" refused "an older copy" run "$REGISTRY/tally"
     assert_eq closed "$(volume counts state)"
 
     tcx volume accept-rollback counts
-    assert_eq "run 2" "$(run "$REGISTRY/counter")"
+    assert_eq "run 2" "$(run "$REGISTRY/tally")"
     assert_contains "$(tcx-deploy audit)" rollback=accepted-by-owner
     tcx volume rm counts
     [[ ! -e $files ]] || fail "the files outlived their volume"
