@@ -56,7 +56,7 @@ test_redis_talks_between_hosts_in_secret_until_one_is_revoked() {
     exits 1 docker exec web redis-cli -h redis ping
 }
 
-test_the_examples_in_rust_go_and_python_greet_each_other() {
+full_the_examples_in_rust_go_and_python_greet_each_other() {
     local python listener caller
     declare -A greet=([Rust]=greet [Go]=greet-go [Python]='python3 /greet.py')
     has_network
@@ -83,7 +83,6 @@ test_the_examples_in_rust_go_and_python_greet_each_other() {
 
     docker exec server killall greet
     eventually has_names 'go python'
-    [[ ${TCX_FULL:-} == 1 ]] || return 0
     kill -KILL "$(qemu_pid "$(docker inspect --format '{{.Id}}' server)")"
     eventually has_names ''
 }

@@ -19,7 +19,7 @@ full_an_upload_resumes_after_thirty_seconds() {
     assert_at_most $((55 << 20)) $(($(sent) - before)) "what was sent"
 }
 
-test_nothing_is_lost_in_thirty_seconds_without_a_link() {
+full_nothing_is_lost_in_thirty_seconds_without_a_link() {
     { seq 100 && eventually test -e cut && seq 101 300000; } |
         docker run --interactive --name app --runtime tcx --publish 127.0.0.1:8080:80 busybox sh -c 'httpd -h /etc
         for n in $(seq 45); do echo $n >&2; sleep 1; done & cat; wait; until [ -e /done ]; do sleep 0.2; done; exit 7' >out 2>err &

@@ -63,7 +63,7 @@ test_annotations_size_the_vm() {
     ((kib > 180000 && kib <= 262144)) || fail "the guest has $kib KiB"
 }
 
-test_a_vm_holds_its_containers_limits_and_outlives_its_hunger() {
+full_a_vm_holds_its_containers_limits_and_outlives_its_hunger() {
     local eat='dd if=/dev/zero of=/dev/shm/a bs=1M count=290 && echo held; rm /dev/shm/a; nproc; ulimit -l; tail /dev/zero; echo $?'
     assert_eq $'held\n2\nunlimited\n137' "$(run --memory 300m --cpus 2 --shm-size 1g --ulimit memlock=-1 busybox sh -c "$eat")"
     assert_eq 137 "$(run busybox sh -c 'tail /dev/zero; echo $?')"

@@ -115,7 +115,7 @@ settle_start() {
 counts_or_has_exited() { has_more_lines_than "$1" 0 || has_status "$1" exited; }
 
 # Each is killed under two running containers, and while a third one's VM boots.
-test_containers_outlive_each_service() {
+full_containers_outlive_each_service() {
     local victim id starting
     have_image
     live_restore true
@@ -220,7 +220,7 @@ full_each_is_killed_late_in_a_start() {
     ends_whole next
 }
 
-test_a_guest_that_hangs_holds_up_only_itself() {
+full_a_guest_that_hangs_holds_up_only_itself() {
     local id
     id=$(start_counter hung local)
     kill -STOP "$(qemu_pid "$id")"
