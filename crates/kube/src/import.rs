@@ -68,13 +68,13 @@ impl<'a> Import<'a> {
     pub fn finish(self, objects: &[Object<'_>]) -> Imported {
         let (mut found, moved) = (self.found.into_inner(), self.moved.into_inner());
         for object in objects.iter().filter(|object| object.group.is_empty() && object.kind == "Secret") {
-            if !moved.contains(&prefix(object.namespace(), object.name().unwrap_or_default())) {
+            let prefix = prefix(object.namespace(), object.name().unwrap_or_default());
+            if !moved.contains(&prefix) {
                 object.root.warn(format!(
                     "{object} stays in the output, where the cluster can read it: it is allowed, or no container's variable or file comes from it"
                 ));
             } else if object.root.path.is_empty() {
-                let (prefix, root) =
-                    (prefix(object.namespace(), object.name().unwrap_or_default()), &object.root);
+                let root = &object.root;
                 if object.namespace().is_none() {
                     root.warn(format!("{object} has no `namespace`, so {prefix}KEY is one secret for every namespace that it is applied in; give it one if their values differ"));
                 }

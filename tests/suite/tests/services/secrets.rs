@@ -16,7 +16,7 @@ use tcx_proto::{
 };
 use tcx_transport::ask;
 
-use crate::world::{Image, Launch, Scene, Vm, pod::file, refused};
+use crate::world::{Image, Scene, Vm, pod::file, refused};
 
 async fn set(owner: &Identity, name: &str, value: &[u8]) {
     owner.deploy().await.unwrap().set_secret(&name.parse().unwrap(), value).await.unwrap();
@@ -43,12 +43,6 @@ async fn scene() -> Scene {
     scene
 }
 
-async fn bound(scene: &Scene, launch: Launch) -> Vm {
-    let vm = Vm::boot(launch).await.unwrap();
-    vm.as_host().await.bind(scene.image.selector(None)).await.unwrap();
-    vm
-}
-
 async fn create(vm: &Vm, image: &Image) -> Result<()> {
     vm.as_host().await.create(&image.manifest, 2, &ContainerRequest::default()).await
 }
@@ -61,7 +55,7 @@ async fn a_grant_delivers_its_own_secrets_and_a_file_follows_its_secret() {
         seen.lock().unwrap().extend(delivery.encode_to_vec());
         delivery
     });
-    let vm = bound(&scene, launch).await;
+    let vm = scene.bound(launch).await;
     create(&vm, &scene.image).await.unwrap();
     let made = ["secret /run/secrets/key first", "create --as={{password}}:hunter2 {{other}} with 2 keys"];
     assert_eq!(vm.machine.take()[1..], made);
@@ -110,7 +104,7 @@ async fn a_secret_is_its_owners_alone() {
         "tcx secret set",
     );
     set(&scene.alice, "password", b"hunter2\0").await;
-    let vm = bound(&scene, scene.host.agent_launch()).await;
+    let vm = scene.bound(scene.host.agent_launch()).await;
     refused(create(&vm, &scene.image).await, Code::Malformed, "deliver it as a file");
 }
 
@@ -121,7 +115,7 @@ async fn a_replayed_or_forged_delivery_is_refused() {
     // It loses the first answer, and gives that one later.
     launch.relays.on_delivery =
         Arc::new(move |_, new| first.lock().unwrap().replace(new).unwrap_or_default());
-    let vm = bound(&scene, launch).await;
+    let vm = scene.bound(launch).await;
     create(&vm, &scene.image).await.unwrap_err();
     refused(create(&vm, &scene.image).await, Code::ReplayedEvidence, "another order");
 
@@ -147,7 +141,7 @@ async fn a_replayed_or_forged_delivery_is_refused() {
 async fn nothing_is_delivered_after_a_revocation() {
     let scene = scene().await;
     let [one, other] =
-        [bound(&scene, scene.host.agent_launch()).await, bound(&scene, scene.host.agent_launch()).await];
+        [scene.bound(scene.host.agent_launch()).await, scene.bound(scene.host.agent_launch()).await];
     scene.alice.deploy().await.unwrap().revoke_grant(&scene.grant.to_string()).await.unwrap();
     refused(create(&one, &scene.image).await, Code::RevokedGrant, "gets no secret");
     scene.image.grant(&scene.alice, None, deliver).await;

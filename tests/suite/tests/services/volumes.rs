@@ -14,7 +14,7 @@ use tcx_proto::{
 };
 use tcx_transport::ask;
 
-use crate::world::{Image, Launch, Scene, Vm, process, refused};
+use crate::world::{Image, Scene, Vm, process, refused};
 
 const SIZE: u64 = 64 << 20;
 const LONGER_THAN_A_LEASE: Duration = Duration::from_secs(20);
@@ -33,14 +33,8 @@ async fn scene(accepts_rollback: bool) -> Scene {
     scene
 }
 
-async fn bound(scene: &Scene, launch: Launch) -> Vm {
-    let vm = Vm::boot(launch).await.unwrap();
-    vm.as_host().await.bind(scene.image.selector(None)).await.unwrap();
-    vm
-}
-
 async fn fresh(scene: &Scene) -> Vm {
-    bound(scene, scene.host.agent_launch()).await
+    scene.bound(scene.host.agent_launch()).await
 }
 
 /// One whose orders the host keeps.
@@ -51,7 +45,7 @@ async fn watched(scene: &Scene) -> (Vm, Arc<Mutex<Vec<DeliveryRequest>>>) {
         seen.lock().unwrap().push(order.clone());
         delivery
     });
-    (bound(scene, launch).await, orders)
+    (scene.bound(launch).await, orders)
 }
 
 async fn take(vm: &Vm, replica: u32) -> Result<()> {
@@ -190,7 +184,7 @@ async fn a_replayed_answer_and_a_key_of_the_hosts_are_refused() {
     let mut launch = scene.host.agent_launch();
     launch.relays.on_delivery =
         Arc::new(move |_, new| first.lock().unwrap().replace(new).unwrap_or_default());
-    let vm = bound(&scene, launch).await;
+    let vm = scene.bound(launch).await;
     take(&vm, 0).await.unwrap_err();
     refused(take(&vm, 0).await, Code::ReplayedEvidence, "another order");
 

@@ -210,6 +210,13 @@ impl Scene {
         host.start().await.unwrap();
         vm
     }
+
+    /// Boots `launch` and binds it to the grant for this scene's image.
+    pub async fn bound(&self, launch: Launch) -> Vm {
+        let vm = Vm::boot(launch).await.unwrap();
+        vm.as_host().await.bind(self.image.selector(None)).await.unwrap();
+        vm
+    }
 }
 
 /// Checks the code, and that the message says `words`.
