@@ -14,3 +14,8 @@ impl<T, E: Display> During<T> for Result<T, E> {
         self.map_err(|cause| refusal!(Internal, "the Host Service cannot {action}: {cause}"))
     }
 }
+
+/// Runs `work` on a thread that may block, and makes its panic a refusal.
+pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+    tokio::task::spawn_blocking(work).await.during("finish the call")?
+}

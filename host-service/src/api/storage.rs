@@ -11,7 +11,7 @@ use tonic::Request;
 
 use super::{Api, uninterrupted};
 use crate::{
-    error::During,
+    error::blocking,
     quota,
     volumes::{self, Shelf},
 };
@@ -63,8 +63,4 @@ impl Api {
     fn owner_or(&self, named: &str) -> Result<Name> {
         self.owner()?.map_or_else(|| named.parse(), |own| Ok(own.clone()))
     }
-}
-
-async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
-    tokio::task::spawn_blocking(work).await.during("finish the call")?
 }

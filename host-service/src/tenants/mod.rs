@@ -19,7 +19,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 pub use self::store::Store;
 use crate::{
     config::duration,
-    error::During,
+    error::{During, blocking},
     fleet::{Fleet, check_id},
     host::Host,
     quota, tap,
@@ -182,7 +182,7 @@ impl Tenant {
             let _turn = turn;
             work(&tenant.store, &|| tenant.vms())
         };
-        tokio::task::spawn_blocking(work).await.during("finish the call")?
+        blocking(work).await
     }
 
     pub async fn acquire(
