@@ -25,7 +25,7 @@ add_channel_programs() {
     TCX_RIG_REDIS=$(debian redis extract redis-server)
     export TCX_RIG_REDIS
     add_programs go_example
-    add_program "$RIG_TARGET/x86_64-unknown-linux-gnu/debug/examples/greet"
+    add_program "$(built_programs)/examples/greet"
 }
 
 # `docker compose`, and the roots of the images that examples/compose is built on.
@@ -63,11 +63,17 @@ add_programs() {
     done
 }
 
+built_programs() {
+    local profile=${TCX_RIG_PROFILE:-dev}
+    echo "$RIG_TARGET/x86_64-unknown-linux-gnu/${profile/#dev/debug}"
+}
+
 build_tcx() {
-    local built=$RIG_TARGET/x86_64-unknown-linux-gnu/debug name debug=() suffix=
+    local built name debug=() suffix=
+    built=$(built_programs)
     if [[ ${TCX_RIG_NO_BUILD:-} != 1 ]]; then
         as_invoker env --chdir="$TCX_CHECKOUT" CARGO_TARGET_DIR="$RIG_TARGET" \
-            cargo build --workspace --bins --examples
+            cargo build --profile "${TCX_RIG_PROFILE:-dev}" --workspace --bins --examples
     fi
     for name in tcx tcx-deploy tcx-host containerd-shim-tcx-v2 tcx-{agent,root-vm}{,-sim}; do
         [[ -x $built/$name ]] || die "$built/$name is missing: run cargo build --workspace --bins"
