@@ -6,6 +6,10 @@ use crate::platform::Machine;
 
 /// Confidential machines default to this, and simulated ones must match them.
 const VIRTIO: &str = "disable-legacy=on,iommu_platform=on";
+/// Told of these, a guest copies a byte at a time, and walks a fifth level of page tables.
+const SLOW_TO_EMULATE: &str = ",erms=off,fsrm=off,fsrs=off,fsrc=off,fzrm=off,la57=off";
+/// 32 requests of 128 KiB, so that the disks take at most half of the guest's bounce buffers.
+const DISK_QUEUE: &str = "num_queues=1,virtqueue_size=32,max_sectors=256";
 
 #[derive(Debug)]
 pub struct Plan {
@@ -56,7 +60,10 @@ impl Plan {
                     "q35,memory-backend=ram,smm=off,sata=off,smbus=off,usb=off,vmport=off,i8042=off{properties}"
                 ),
             ),
-            ("-cpu", self.machine.cpu.clone()),
+            (
+                "-cpu",
+                format!("{}{}", self.machine.cpu, if self.kvm.is_none() { SLOW_TO_EMULATE } else { "" }),
+            ),
             ("-smp", self.vcpus.to_string()),
             ("-m", format!("{}M", self.memory_mib)),
             ("-object", format!("memory-backend-memfd,id=ram,size={}M,share=on", self.memory_mib)),
@@ -101,7 +108,7 @@ impl Plan {
             options.extend([
                 // The agent scans for each disk. Told of them, its kernel would probe one while the next
                 // interrupts it, and could leave it with no size.
-                ("-device", format!("virtio-scsi-pci,id=scsi,hotplug=off,{VIRTIO}")),
+                ("-device", format!("virtio-scsi-pci,id=scsi,hotplug=off,{DISK_QUEUE},{VIRTIO}")),
                 ("-netdev", format!("tap,id=net,fd={tap}")),
                 ("-device", format!("virtio-net-pci,netdev=net,romfile=,{VIRTIO}")),
             ]);
@@ -193,6 +200,7 @@ mod tests {
         let plan = Plan { machine, kvm: Some(16), ..plan() };
         assert!(values(&plan, "-machine")[0].ends_with(",confidential-guest-support=c"));
         assert_eq!(values(&plan, "-object")[1], "tdx-guest,id=c");
+        assert_eq!(values(&plan, "-cpu"), ["host"]);
         assert_eq!(values(&plan, "-accel"), ["kvm,device=/dev/fdset/0"]);
     }
 }
