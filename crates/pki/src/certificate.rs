@@ -2,7 +2,9 @@
 
 use x509_parser::{oid_registry::OID_SIG_ED25519, prelude::*};
 
-use crate::{Digest, PublicKey, Result, Subject, Time, Validity, encoding::fixed, refusal, require};
+use crate::{
+    Digest, PublicKey, Result, Subject, Time, Validity, encoding::fixed, refusal, remembered, require,
+};
 
 pub(crate) struct Certificate<'a>(X509Certificate<'a>);
 
@@ -39,6 +41,9 @@ impl<'a> Certificate<'a> {
     }
 
     pub fn is_signed_by(&self, issuer: &Certificate<'_>) -> bool {
-        issuer.0.is_ca() && self.0.verify_signature(Some(issuer.0.public_key())).is_ok()
+        let (signed, signature) = (self.0.tbs_certificate.as_ref(), &self.0.signature_value.data);
+        issuer.0.is_ca()
+            && self.0.signature_algorithm.algorithm == OID_SIG_ED25519
+            && issuer.key().is_ok_and(|key| remembered::is_good(&key, signed, signature))
     }
 }

@@ -3,11 +3,11 @@
 
 use std::sync::Arc;
 
-use ring::signature::{ED25519, Ed25519KeyPair, KeyPair, UnparsedPublicKey};
+use ring::signature::{Ed25519KeyPair, KeyPair};
 use serde::{Deserialize, Serialize};
 use zeroize::Zeroizing;
 
-use crate::{BoxPublic, Digest, Result, Secret, refusal};
+use crate::{BoxPublic, Digest, Result, Secret, remembered, require};
 
 /// What precedes the seed in a PKCS#8 Ed25519 key (RFC 8410, section 7).
 const PKCS8_PREFIX: [u8; 16] = [0x30, 0x2e, 2, 1, 0, 0x30, 5, 6, 3, 0x2b, 0x65, 0x70, 4, 0x22, 4, 0x20];
@@ -67,9 +67,9 @@ impl PublicKey {
     }
 
     pub fn verify(&self, kind: &str, message: &[u8], signature: &[u8]) -> Result<()> {
-        UnparsedPublicKey::new(&ED25519, self.0)
-            .verify(&labelled(kind, message), signature)
-            .map_err(|_| refusal!(BadSignature, "the signature on the {kind} is wrong"))
+        let is_good = remembered::is_good(self, &labelled(kind, message), signature);
+        require!(is_good, BadSignature, "the signature on the {kind} is wrong");
+        Ok(())
     }
 }
 

@@ -15,6 +15,7 @@ mod key;
 mod name;
 pub mod records;
 mod refusal;
+mod remembered;
 mod role;
 mod secret;
 pub mod statements;
