@@ -40,7 +40,11 @@ pub use tools::run_tool;
 const MAX_REQUEST: usize = 12 << 20;
 
 pub async fn main(guest: Guest) -> Stop {
-    let agent = Agent::new(guest, Box::new(or_stop(linux::Linux::start(), Stop::Setup)));
+    let linux = or_stop(linux::Linux::start(), Stop::Setup);
+    if guest.is_for_pool {
+        or_stop(linux.rehearse().await, Stop::Setup);
+    }
+    let agent = Agent::new(guest, Box::new(linux));
     let (for_host, for_owners) = (agent.clone(), agent.clone());
     or_stop(vsock::listen(ports::AGENT_HOST, move |io| for_host.clone().serve_host(io)), Stop::Setup);
     or_stop(vsock::listen(ports::AGENT_OWNER, move |io| for_owners.clone().serve_owner(io)), Stop::Setup);

@@ -12,6 +12,7 @@ mod network;
 mod pod;
 mod process;
 mod reaper;
+mod rehearsal;
 mod resolver;
 mod rootfs;
 mod routing;
@@ -89,8 +90,12 @@ impl Linux {
         for (name, value) in SYSCTLS {
             fs::write(format!("/proc/sys/{name}"), value).doing(name)?;
         }
-        Ok(Self {
-            crun: crun::Crun::new()?,
+        crun::Crun::new().map(Self::with)
+    }
+
+    fn with(crun: crun::Crun) -> Self {
+        Self {
+            crun,
             layers: Default::default(),
             writable: OnceLock::new(),
             network: Mutex::default(),
@@ -99,7 +104,7 @@ impl Linux {
             files: Mutex::default(),
             created: AtomicU64::new(0),
             time_is_set: Default::default(),
-        })
+        }
     }
 
     fn writable(&self) -> Result<Arc<writable::Writable>> {
@@ -252,6 +257,11 @@ fn overwrite(path: &str, contents: &[u8]) -> io::Result<()> {
     let file = fs::File::options().write(true).open(path)?;
     file.write_all_at(contents, 0)?;
     file.set_len(contents.len() as u64)
+}
+
+/// The outcome of a call to the C library.
+fn checked(result: libc::c_int) -> io::Result<()> {
+    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
 }
 
 /// Turns the kernel's error into a refusal that names the step.

@@ -5,11 +5,11 @@ use std::{sync::Arc, time::Duration};
 use tcx_pki::{Digest, Peer, Result, Role, refusal};
 use tcx_proto::{
     Reply,
-    common::{BindRequest, Binding, Chain, Empty, Nonce, Signed, Version},
+    common::{BindRequest, Binding, Chain, Empty, Nonce, Signed, Version, selector::Stored},
     deploy::{
         Announcement, Delivery, DeliveryRequest, EnrolRequest, Enrolment, GrantId, GrantList, Holders,
-        HostList, Item, ListGrantsRequest, NameQuery, PutGrantRequest, RootVmRequest, SecretId, SecretList,
-        Volume, VolumeList, VolumeName, VolumeSize,
+        HostList, Item, ListGrantsRequest, NameQuery, Needs, PutGrantRequest, RootVmRequest, SecretId,
+        SecretList, Volume, VolumeList, VolumeName, VolumeSize,
         deploy_server::{Deploy, DeployServer},
         directory_server::{Directory, DirectoryServer},
         vault_server::{Vault, VaultServer},
@@ -136,6 +136,10 @@ impl Deploy for Api {
 
     async fn bind(&self, request: Request<BindRequest>) -> Reply<Binding> {
         self.run(request, Service::bind).await
+    }
+
+    async fn foresee(&self, request: Request<Stored>) -> Reply<Needs> {
+        self.run(request, Service::foresee).await
     }
 
     async fn announce(&self, request: Request<Announcement>) -> Reply<Empty> {

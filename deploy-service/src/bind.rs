@@ -14,6 +14,7 @@ use tcx_proto::{
         BindRequest, Binding, Selector,
         selector::{Choice, KeptDisk, Stored},
     },
+    deploy::Needs,
     required,
 };
 use tcx_transport::Session;
@@ -40,6 +41,15 @@ impl Service {
         let root_vm = self.caller(session, Role::RootVm)?;
         self.bind_for(root_vm, request)
             .inspect_err(|refusal| self.audit_refusal("bind-refused", &root_vm.subject.name, refusal))
+    }
+
+    /// A host learns no more than its bind would tell it.
+    pub(crate) fn foresee(&self, session: &Session, stored: Stored) -> Result<Needs> {
+        let host = &self.caller(session, Role::Host)?.subject.name;
+        let chosen =
+            self.transact(|tables| self.choose_stored(tables, &stored, &standing(tables.host(host)?)?.name))?;
+        let volumes: usize = chosen.policy.terms().containers.iter().map(|one| one.persistent.len()).sum();
+        Ok(Needs { volumes: volumes.try_into().unwrap_or(u32::MAX) })
     }
 
     fn bind_for(&self, root_vm: &Peer, request: BindRequest) -> Result<Binding> {

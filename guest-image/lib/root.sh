@@ -18,8 +18,16 @@ build_root_files() {
     copy_programs "$(tools_root)" "$out" /usr/bin/crun
     install "$(tools_root)/usr/bin/tini-static" "$out/usr/bin/tini"
     mkdir -p "$out/usr/share/tcx/blank"
+    rehearsal_layer "$out"
     in_tools_root in="$TCX_CHECKOUT/guest-image" out="$out" -- \
         /mnt/in/blank-disks /mnt/out/usr/share/tcx/blank
+}
+
+rehearsal_layer() {
+    install -D "$1/usr/bin/tini" "$1/layer/tini"
+    run_tool "$(tools_root)" /usr/bin/mkfs.erofs --quiet -b4096 -T0 -x-1 --all-root -U "$ROOT_UUID" \
+        "$1/usr/share/tcx/rehearsal" "$1/layer"
+    remove_tree "$1/layer"
 }
 
 # root_disk FILES INIT IMAGE: writes EROFS and then its hash tree, and prints the dm-verity table.

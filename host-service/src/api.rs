@@ -1,5 +1,6 @@
 //! The `Host` service: for root on the Unix socket, and for owners over TLS.
 
+mod speed;
 mod storage;
 mod tenancy;
 
@@ -13,6 +14,7 @@ use tcx_proto::{
         self as proto, AcquireRequest, AttachDisksRequest, AttachNetworkRequest, Disks, LabelRequest, Labels,
         Tap, Tunnel, VmId, VmList,
         host_server::{self, HostServer},
+        speed_server::SpeedServer,
         storage_server::StorageServer,
         tenancy_server::TenancyServer,
         tunnel::Part,
@@ -67,7 +69,10 @@ impl Parts {
             TenancyServer::from_arc(api.clone()).max_decoding_message_size(MAX_MESSAGE),
             either(
                 StorageServer::from_arc(api.clone()).max_decoding_message_size(MAX_MESSAGE),
-                HostServer::from_arc(api).max_decoding_message_size(MAX_MESSAGE),
+                either(
+                    SpeedServer::from_arc(api.clone()).max_decoding_message_size(MAX_MESSAGE),
+                    HostServer::from_arc(api).max_decoding_message_size(MAX_MESSAGE),
+                ),
             ),
         )
     }
@@ -80,6 +85,11 @@ impl Api {
             Caller::Root(_) => Ok(None),
             Caller::Remote(session) => Ok(Some(&session.require(Role::Owner)?.subject.name)),
         }
+    }
+
+    fn require_root(&self) -> Result<()> {
+        require!(self.owner()?.is_none(), WrongRole, "only root on the host itself may make this call");
+        Ok(())
     }
 
     /// The only way to the calls that change something. `None` for root.
@@ -193,7 +203,7 @@ impl host_server::Host for Api {
     async fn attach_network(&self, request: Request<AttachNetworkRequest>) -> Reply<Tap> {
         let request = request.into_inner();
         let attach = async {
-            require!(self.owner()?.is_none(), WrongRole, "only root on the host itself may make this call");
+            self.require_root()?;
             let vm = self.running(&request.id)?;
             uninterrupted(async move { Ok(Tap { name: vm.attach_network(&request.namespace).await? }) }).await
         };

@@ -12,7 +12,12 @@ use tcx_evidence::{Platform, measure::CpuModel};
 use tcx_hardware::QuoteService;
 use tcx_pki::{Name, Result, refusal, require};
 
-use crate::{collateral::Sources, quota::Quota, tenants::Terms};
+use crate::{
+    collateral::Sources,
+    pool::{Class, Kubelet},
+    quota::Quota,
+    tenants::Terms,
+};
 
 pub const DEFAULT_PATH: &str = "/etc/tcx/host.toml";
 
@@ -49,6 +54,9 @@ pub struct Config {
     #[serde(default)]
     pub quotas: BTreeMap<Name, Quota>,
     pub max_vms: Option<u64>,
+    #[serde(default)]
+    pub pool: Vec<Class>,
+    pub kubelet: Option<Kubelet>,
     #[serde(default = "default::memory_mib")]
     pub default_memory_mib: u32,
     #[serde(default = "default::boot_timeout", deserialize_with = "duration")]
@@ -115,7 +123,7 @@ impl Config {
         );
         require!(config.default_memory_mib > 0, Malformed, "default_memory_mib must not be zero");
         require!(!config.boot_timeout.is_zero(), Malformed, "boot_timeout must not be zero");
-        Ok(config)
+        config.check_pool().map(|()| config)
     }
 }
 
@@ -207,6 +215,13 @@ mod tests {
             "remote.lease = 1\nlisten = \"a:1\"",
             "vcpu_type = \"EPYC-Rome\"",
             "quote_service = \"4050\"",
+            "pool = [{vms = 1, vcpus = 0}]",
+            "pool = [{vms = 1, memory_mib = 16}]",
+            "pool = [{vms = 1, memory_mib = 4000000000}]",
+            "pool = [{vms = 100000}]",
+            "pool = [{vms = 1}, {vms = 1, memory_mib = 512}]",
+            "max_vms = 1\npool = [{vms = 2}]",
+            "kubelet = {static_pods = \"here\", pause_image = \"pause\"}",
             &long,
         ] {
             let key = line.split(' ').next().unwrap();

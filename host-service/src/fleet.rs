@@ -16,7 +16,9 @@ use tokio::{sync::Semaphore, task::JoinSet};
 use crate::{
     error::During,
     host::{Host, private_directory},
+    pool::Pool,
     quota,
+    starts::Starts,
     vm::{Labels, Phase, Record, Size, Vm},
 };
 
@@ -33,6 +35,8 @@ pub struct Fleet {
     boots: Semaphore,
     /// How many guests the processor can encrypt, if that is known.
     keys: Option<u64>,
+    pub pool: Pool,
+    pub starts: Starts,
 }
 
 struct Entry {
@@ -49,7 +53,9 @@ impl Fleet {
         let boots =
             Semaphore::new(BOOTS_PER_CORE * std::thread::available_parallelism().map_or(1, usize::from));
         let keys = Machine::this().guest_capacity(host.processor.platform());
-        let fleet = Arc::new(Self { host, dir, vms: Mutex::default(), boots, keys });
+        let pool = Pool::new(host.clone());
+        let fleet =
+            Arc::new(Self { host, dir, vms: Mutex::default(), boots, keys, pool, starts: Starts::default() });
         for entry in fs::read_dir(&fleet.dir).during("list its VMs")? {
             if let Some(vm) = Vm::adopt(fleet.host.clone(), entry.during("list its VMs")?.path()).await {
                 tracing::info!("VM {} was adopted", vm.record().id);
@@ -64,7 +70,7 @@ impl Fleet {
     pub async fn acquire(
         self: &Arc<Self>,
         wanted: Record,
-        admit: impl FnOnce(Vec<Record>) -> Result<()>,
+        admit: impl Fn(Vec<Record>) -> Result<()>,
     ) -> Result<Arc<Vm>> {
         struct StopUnlessKept(Option<Arc<Vm>>);
         impl Drop for StopUnlessKept {
@@ -75,19 +81,20 @@ impl Fleet {
 
         check_size(wanted.size)?;
         wanted.cgroup.as_deref().map(CgroupPath::parse).transpose()?;
+        if let Some(vm) = self.take_from_pool(&wanted, &admit)? {
+            return Ok(vm);
+        }
+        let _refills_wait = self.pool.hold_refills();
         let _turn = self.boots.acquire().await.during("wait for its turn to boot a VM")?;
+        // Each VM takes one of the processor's keys, which a VM of the pool must first give up.
+        while !self.has_room_for(self.live().len() + self.pool.len() + 1) && self.pool.drop_one().await {}
         let vm = self.find_or_launch(wanted, admit)?;
         let mut guard = StopUnlessKept(Some(vm.clone()));
-        let booted = vm.when(|phase| match phase {
-            Phase::Ready => Some(Ok(())),
-            Phase::Ended(reason) => Some(Err(reason.clone())),
-            Phase::Booting | Phase::Refused(_) => None,
-        });
         let outcome = tokio::select! {
             biased;
             // A VM that has no Root VM can say only that it found none.
             reason = self.host.root_vm.failure(), if vm.phase() != Phase::Ready => Err(reason),
-            outcome = booted => outcome,
+            outcome = vm.booted() => outcome,
         };
         if outcome.is_err() {
             self.end(&vm).await;
@@ -154,19 +161,46 @@ impl Fleet {
         vm
     }
 
+    /// Boots a VM for the pool, if the host has room for one more.
+    pub fn launch_for_pool(&self, size: Size) -> Result<Arc<Vm>> {
+        let (vms, record) = (self.lock(), Record::for_pool(&self.host, size));
+        quota::require_capacity(&self.host.config, self.keys, live(&vms).count() + self.pool.len() + 1)?;
+        let vm = Vm::launch(self.host.clone(), self.dir.join(&record.id), record);
+        self.pool.add(vm.clone());
+        Ok(vm)
+    }
+
+    fn has_room_for(&self, count: usize) -> bool {
+        quota::require_capacity(&self.host.config, self.keys, count).is_ok()
+    }
+
+    fn take_from_pool(
+        self: &Arc<Self>,
+        wanted: &Record,
+        admit: impl Fn(Vec<Record>) -> Result<()>,
+    ) -> Result<Option<Arc<Vm>>> {
+        let mut vms = self.lock();
+        if find(&vms, &wanted.id).is_some() {
+            return Ok(None);
+        }
+        admit(live(&vms).chain([wanted.clone()]).collect())?;
+        let Some(vm) = self.pool.take(wanted) else { return Ok(None) };
+        vm.claim(wanted).inspect_err(|_| vm.stop())?;
+        self.enter(&mut vms, vm.clone());
+        Ok(Some(vm))
+    }
+
     fn find_or_launch(
         self: &Arc<Self>,
         wanted: Record,
-        admit: impl FnOnce(Vec<Record>) -> Result<()>,
+        admit: impl Fn(Vec<Record>) -> Result<()>,
     ) -> Result<Arc<Vm>> {
         let id = &wanted.id;
         let mut vms = self.lock();
-        if let Some(vm) =
-            vms.get(id).map(|entry| &entry.vm).filter(|vm| !matches!(vm.phase(), Phase::Ended(_)))
-        {
+        if let Some(vm) = find(&vms, id) {
             let record = vm.record();
             require!(
-                record.size == wanted.size
+                (record.size == wanted.size || record.is_warm && record.size.suits(wanted.size))
                     && record.lessee == wanted.lessee
                     && record.lease == wanted.lease
                     && record.cgroup == wanted.cgroup,
@@ -203,6 +237,10 @@ impl Fleet {
     }
 }
 
+fn find<'a>(vms: &'a BTreeMap<String, Entry>, id: &str) -> Option<&'a Arc<Vm>> {
+    vms.get(id).map(|entry| &entry.vm).filter(|vm| !matches!(vm.phase(), Phase::Ended(_)))
+}
+
 fn live(vms: &BTreeMap<String, Entry>) -> impl Iterator<Item = Record> {
     vms.values().filter(|entry| !matches!(entry.vm.phase(), Phase::Ended(_))).map(|entry| entry.vm.record())
 }
@@ -223,9 +261,13 @@ pub fn check_id(id: &str) -> Result<()> {
     Ok(())
 }
 
-fn check_size(Size { memory_mib, vcpus }: Size) -> Result<()> {
+pub fn total_mib() -> u64 {
     let system = rustix::system::sysinfo();
-    let total_mib = (system.totalram * u64::from(system.mem_unit)) >> 20;
+    (system.totalram * u64::from(system.mem_unit)) >> 20
+}
+
+pub fn check_size(Size { memory_mib, vcpus }: Size) -> Result<()> {
+    let total_mib = total_mib();
     require!(
         u64::from(memory_mib) <= total_mib,
         Unsupported,

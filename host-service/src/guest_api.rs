@@ -39,11 +39,13 @@ use crate::{
 };
 
 const MAX_MESSAGE: usize = 128 * 1024;
+/// More than a start needs, so that pacing never holds one up.
+const BURST: u32 = 8;
 
 #[derive(Clone, Copy)]
 struct Limits {
     connections: usize,
-    /// The least time between two connections, and between two calls that cost something.
+    /// In the long run, the least time between two connections, and between two calls that cost something.
     interval: Duration,
 }
 
@@ -123,7 +125,10 @@ impl GuestHost for Service {
     }
 
     async fn launch(&self, _: Request<Empty>) -> Reply<LaunchData> {
-        reply(Ok(LaunchData { root: self.host.credential.domain.der().into(), grant: Vec::new() }))
+        let (root, is_for_pool) = (self.host.credential.domain.der().into(), self.vm.record().is_in_pool());
+        self.vm.laps.note("boot");
+        let attached = if is_for_pool { self.vm.attach_for_rehearsal().await } else { Ok(()) };
+        reply(attached.map(|()| LaunchData { root, grant: Vec::new(), is_for_pool }))
     }
 
     async fn time(&self, request: Request<Nonce>) -> Reply<Signed> {
@@ -154,6 +159,7 @@ impl GuestHost for Service {
     async fn vouch(&self, request: Request<KeyId>) -> Reply<Signed> {
         reply(
             voucher(self.vm.record().guest, &request.get_ref().id)
+                .inspect(|voucher| self.host.root_vm.note_key(voucher.root_vm))
                 .and_then(|voucher| self.host.credential.sign(&voucher))
                 .map(|envelope| Signed { envelope }),
         )
@@ -213,7 +219,7 @@ fn voucher(guest: Guest, key: &[u8]) -> Result<Voucher> {
     Ok(Voucher { version: Voucher::VERSION, root_vm: Digest::from_slice(key)? })
 }
 
-/// Lets callers through one at a time, an interval apart.
+/// Lets callers through an interval apart, but for a [`BURST`] after a rest.
 struct Pace {
     interval: Duration,
     next: Mutex<Instant>,
@@ -226,8 +232,12 @@ impl Pace {
 
     async fn wait(&self) {
         let mut next = self.next.lock().await;
-        tokio::time::sleep_until(*next).await;
-        *next = Instant::now() + self.interval;
+        // Even a sleep of no length lasts until the timer's next tick.
+        let wait = next.saturating_duration_since(Instant::now() + self.interval * BURST);
+        if !wait.is_zero() {
+            tokio::time::sleep(wait).await;
+        }
+        *next = Instant::now().max(*next) + self.interval;
     }
 }
 
@@ -256,12 +266,12 @@ mod tests {
         }));
 
         let (mut held, mut served) = (Vec::new(), Vec::new());
-        for _ in 0..3 {
+        for _ in 0..BURST + 3 {
             let mut stream = socket::connect(&path).await.unwrap();
             served.push(stream.read_u8().await.is_ok());
             held.push(stream);
         }
-        assert_eq!(served, [true, true, false]);
+        assert!(served[..2] == [true, true] && !served[2..].contains(&true));
         assert!(started.elapsed() >= limits.interval * 2);
     }
 

@@ -11,7 +11,7 @@ use tcx_pki::{Credential, Result, Token};
 
 use crate::{
     collateral::Collateral, config::Config, deploy::DeployLink, error::During, platform::Processor,
-    root_vm::RootVm, user::User,
+    root_vm::RootVm, user::User, vm::Guest,
 };
 
 pub struct Host {
@@ -46,6 +46,10 @@ impl Host {
             collateral: Collateral::open(&config)?,
             config,
         })
+    }
+
+    pub fn files_of(&self, guest: Guest) -> PathBuf {
+        self.config.guests.join(self.processor.platform().to_string()).join(guest.name())
     }
 }
 

@@ -10,14 +10,17 @@ mod fleet;
 mod guest_api;
 mod host;
 mod platform;
+mod pool;
 mod process;
 mod proxy;
 mod qemu;
 mod quota;
 mod root_vm;
 mod serve;
+mod show;
 mod sim;
 mod socket;
+mod starts;
 mod tap;
 mod tenants;
 mod user;
@@ -50,6 +53,10 @@ enum Command {
     Enrol { token: String },
     /// Keep a Root VM alive, and start VMs for the shim.
     Serve,
+    /// Show the warm pool: how many VMs are ready, and how many starts found one.
+    Pool(show::Arguments),
+    /// Show where the time of each of the latest starts went, in milliseconds.
+    Starts(show::Arguments),
     /// Forward TCP to and from a VM that has no network, without ending TLS.
     Proxy(proxy::Arguments),
     #[command(name = sim::SUBCOMMAND, hide = true)]
@@ -80,6 +87,8 @@ fn run(arguments: Arguments) -> Result<()> {
             runtime(tokio::runtime::Builder::new_multi_thread())?
                 .block_on(serve::serve(Config::load(&arguments.config)?))
         }
+        Command::Pool(show) => single()?.block_on(show::pool(&Config::load(&arguments.config)?, show)),
+        Command::Starts(show) => single()?.block_on(show::starts(&Config::load(&arguments.config)?, show)),
         Command::Proxy(proxy) => {
             log();
             serve::allow_many_files()?;

@@ -33,6 +33,8 @@ pub struct Identity {
 }
 
 pub struct Process {
+    /// Of a child, it is not used again until [`Self::kill`].
+    pid: Pid,
     pidfd: AsyncFd<OwnedFd>,
     /// A FIFO that nobody drains while the process runs, so that it holds a bounded amount.
     stderr: Option<File>,
@@ -112,8 +114,9 @@ impl Launcher {
         };
         // SAFETY: `prepare` only makes system calls: it neither allocates nor takes a lock.
         let mut child = unsafe { command.pre_exec(prepare) }.spawn()?;
-        match open_pidfd(Pid::from_child(&child)) {
-            Ok(pidfd) => Ok(Process { pidfd, stderr: Some(stderr) }),
+        let pid = Pid::from_child(&child);
+        match open_pidfd(pid) {
+            Ok(pidfd) => Ok(Process { pid, pidfd, stderr: Some(stderr) }),
             Err(e) => child.kill().and_then(|()| child.wait()).and(Err(e)),
         }
     }
@@ -130,8 +133,9 @@ impl Process {
 
     pub fn find(identity: &Identity) -> Option<Self> {
         // In this order: the descriptor is of the right process if that one has the pid afterwards.
-        let pidfd = open_pidfd(Pid::from_raw(identity.pid)?).ok()?;
-        (Identity::of(identity.pid)? == *identity).then_some(Self { pidfd, stderr: None })
+        let pid = Pid::from_raw(identity.pid)?;
+        let pidfd = open_pidfd(pid).ok()?;
+        (Identity::of(identity.pid)? == *identity).then_some(Self { pid, pidfd, stderr: None })
     }
 
     pub async fn ended(&self) -> Ending {
@@ -143,6 +147,21 @@ impl Process {
             .map(Ending::Status)
             .or(status.terminating_signal().map(Ending::Signal))
             .unwrap_or(Ending::Unknown)
+    }
+
+    /// For a child, and all its threads.
+    pub fn set_niceness(&self, niceness: i32) -> io::Result<()> {
+        // Where sessions are scheduled as groups, its own niceness counts only within its session.
+        let _ = fs::write(format!("/proc/{}/autogroup", self.pid), niceness.to_string());
+        match rustix::process::setpriority_pgrp(Some(self.pid), niceness) {
+            Err(rustix::io::Errno::SRCH) => Ok(()),
+            result => Ok(result?),
+        }
+    }
+
+    /// For a child.
+    pub fn move_to(&self, cgroups: &[File]) -> io::Result<()> {
+        cgroups.iter().try_for_each(|mut procs| procs.write_all(self.pid.to_string().as_bytes()))
     }
 
     /// Returns when the process is gone.

@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use tcx_pki::{Refusal, Result};
+use tcx_pki::{Digest, Refusal, Result};
 use tokio::{sync::watch, time::Instant};
 
 use crate::{
@@ -20,7 +20,11 @@ const STABLE: Duration = Duration::from_secs(30);
 
 /// What the container VMs may expect of their Root VM just now.
 #[derive(Default)]
-pub struct RootVm(watch::Sender<State>);
+pub struct RootVm {
+    state: watch::Sender<State>,
+    /// The id of the key that the host last vouched for.
+    key: watch::Sender<Option<Digest>>,
+}
 
 #[derive(Clone, Default)]
 enum State {
@@ -55,8 +59,23 @@ impl RootVm {
         .await
     }
 
+    pub fn note_key(&self, key: Digest) {
+        self.key.send_replace(Some(key));
+    }
+
+    /// Waits for a Root VM that is attested, and gives the id of its key.
+    pub async fn attested(&self) -> Digest {
+        self.when(|state| self.key.borrow().filter(|_| matches!(state, State::Ready(_)))).await
+    }
+
+    /// Returns when that Root VM has ended or been refused.
+    pub async fn lapsed(&self, key: Digest) {
+        let is_standing = |state: &State| matches!(state, State::Ready(_)) && *self.key.borrow() == Some(key);
+        self.when(|state| (!is_standing(state)).then_some(())).await;
+    }
+
     async fn when<T>(&self, test: impl Fn(&State) -> Option<T>) -> T {
-        let mut states = self.0.subscribe();
+        let mut states = self.state.subscribe();
         loop {
             if let Some(found) = test(&states.borrow_and_update()) {
                 return found;
@@ -75,7 +94,7 @@ pub async fn keep_alive(host: &Arc<Host>, shutdown: impl Future<Output = ()>) {
     let mut shutdown = std::pin::pin!(shutdown);
     let mut pause = SHORTEST_PAUSE;
     loop {
-        host.root_vm.0.send_replace(State::Starting);
+        host.root_vm.state.send_replace(State::Starting);
         let started = Instant::now();
         let vm =
             Vm::launch(host.clone(), dir.clone(), Record::new(host, "root-vm", Guest::RootVm, SIZE, None));
@@ -98,7 +117,7 @@ async fn follow(root_vm: &RootVm, vm: &Vm) {
     let mut seen = Phase::Booting;
     while !matches!(seen, Phase::Ended(_)) {
         let phase = vm.when(|phase| (*phase != seen).then(|| phase.clone())).await;
-        root_vm.0.send_replace(match &phase {
+        root_vm.state.send_replace(match &phase {
             Phase::Ready => State::Ready(vm.vsock()),
             Phase::Refused(refusal) => State::Refused(vm.vsock(), refusal.clone()),
             Phase::Ended(reason) if seen == Phase::Booting => State::Failed(reason.clone()),

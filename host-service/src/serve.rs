@@ -26,6 +26,7 @@ use crate::{
     config::Config,
     error::During,
     host::{Host, private_directory},
+    pool,
     process::Identity,
     root_vm, socket,
 };
@@ -36,7 +37,7 @@ const MAX_PER_OWNER: usize = 512;
 const MAX_STRANGERS: usize = 128;
 const STRANGER_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// Serves until SIGTERM or SIGINT. Container VMs run on after that.
+/// Serves until SIGTERM or SIGINT. Container VMs run on after that, but for those of the pool.
 pub async fn serve(config: Config) -> Result<()> {
     let host = Arc::new(Host::load(config)?);
     let config = &host.config;
@@ -45,7 +46,9 @@ pub async fn serve(config: Config) -> Result<()> {
     let mut terminate = signal(SignalKind::terminate()).during("handle signals")?;
     let mut interrupt = signal(SignalKind::interrupt()).during("handle signals")?;
 
+    pool::reserve(config)?;
     let parts = Parts::open(host.clone()).await?;
+    let fleet = parts.fleet.clone();
     if let Some(address) = &config.listen {
         let listener = TcpListener::bind(address).await.during(format_args!("listen on {address}"))?;
         tokio::spawn(accept_owners(listener, parts.clone()));
@@ -62,10 +65,13 @@ pub async fn serve(config: Config) -> Result<()> {
         config.socket().display(),
         host.processor.platform().describe()
     );
-    root_vm::keep_alive(&host, async {
+    let stopped = async {
         tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} }
-    })
-    .await;
+    };
+    tokio::select! {
+        () = root_vm::keep_alive(&host, stopped) => fleet.pool.drop_all().await,
+        never = pool::keep_full(&fleet) => match never {},
+    }
     fs::remove_file(config.socket()).during("remove its socket")
 }
 

@@ -7,14 +7,14 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
-use tcx_client::{Agent, Identity, Route, host::Host};
+use tcx_client::{Agent, Identity, Laps, Route, host::Host};
 use tcx_pki::{Code, Digest, Refusal, random};
 use tcx_proto::{
     agent::{Exit, Open, ProcessId, Stdio, request::Call, response::Answer},
     host::{
         AcquireRequest, AttachDisksRequest, AttachNetworkRequest, AttachVolumeRequest, Disks, LabelRequest,
-        Labels, VmId, VolumeLuns, attach_disks_request::Layer, host_client::HostClient,
-        storage_client::StorageClient, tenancy_client::TenancyClient,
+        Labels, Start, VmId, VolumeLuns, attach_disks_request::Layer, host_client::HostClient,
+        speed_client::SpeedClient, storage_client::StorageClient, tenancy_client::TenancyClient,
     },
     refusal_of,
 };
@@ -39,6 +39,8 @@ pub struct Vm {
     host: Host,
     agent: Agent,
     sizes: Sizes,
+    /// Of the sandbox's first start.
+    pub laps: Laps,
     is_trusted: AtomicBool,
     end: watch::Receiver<Option<Refusal>>,
     _watcher: JoinSet<()>,
@@ -71,7 +73,9 @@ impl Vm {
         sizes: Sizes,
         cgroup: &str,
         owner: Option<&Identity>,
+        laps: Laps,
     ) -> Result<Self> {
+        laps.note("prepare");
         let is_remote = matches!(host, Host::Network { .. });
         let request = AcquireRequest {
             id: id.into(),
@@ -99,6 +103,8 @@ impl Vm {
                 .into_inner(),
         };
 
+        laps.note("acquire");
+
         let route = Route::Host { host: host.clone(), vm: id.into() };
         let agent = owner
             .map_or_else(|| Agent::as_host(route.clone()), |owner| Agent::as_owner(route.clone(), owner));
@@ -114,6 +120,7 @@ impl Vm {
             host: host.clone(),
             agent,
             sizes: Sizes { memory_mib: acquired.memory_mib, vcpus: acquired.vcpus, ..sizes },
+            laps,
             is_trusted: (!is_remote).into(),
             end,
             _watcher: watcher,
@@ -125,6 +132,15 @@ impl Vm {
         if let Err(error) = release(&self.host, &self.id).await {
             tracing::warn!("{error:#}");
         }
+    }
+
+    /// Tells the host where the start's time went. An older one does not listen.
+    pub fn report_start(&self) {
+        let (host, start) = (
+            self.host.clone(),
+            Start { id: self.id.clone(), phases: self.laps.phases(), ..Start::default() },
+        );
+        tokio::spawn(async move { ask(HOST, SpeedClient::new(host.channel().await?).started(start)).await });
     }
 
     /// With the host's defaults filled in.

@@ -119,6 +119,26 @@ full_a_vms_cgroup_goes_with_it_after_a_restart_of_the_host_service() {
     done
 }
 
+full_a_pod_takes_a_vm_from_a_pool_whose_memory_is_reserved() {
+    local qemu id
+    trap configure_host EXIT
+    configure_host '[kubelet]' 'static_pods = "/etc/kubernetes/manifests"' "pause_image = \"$REGISTRY/pause\"" \
+        '[[pool]]' 'vms = 1' "memory_mib = $((100 + 224))"
+    slowly prints "$((100 + 224 + 160))Mi" kubectl describe nodes
+    slowly prints Running kubectl get pods --namespace kube-system
+    eventually pool_has 1
+    qemu=$(qemu_pid '\.pool')
+    pod warm <<<"containers: [{name: app, image: busybox, command: [sh, -c, '$IDLE'], resources: {limits: {memory: 100Mi}}}]"
+    ready warm
+    id=$(sandbox_id warm)
+    assert_eq "warm $id" "$(last_start) $(basename "$(cgroup_of "$qemu")")"
+    kubectl delete pod warm --grace-period 1
+    eventually is_gone "$id"
+
+    configure_host '[kubelet]' 'static_pods = "/etc/kubernetes/manifests"' 'pause_image = "any"'
+    slowly prints 'No resources' kubectl get pods --namespace kube-system
+}
+
 full_what_cannot_run_is_refused_with_the_cure() {
     pod ungranted tcx <<<'containers: [{name: web, image: nginx}]'
     pod on-host <<<$'hostNetwork: true\ncontainers: [{name: web, image: nginx}]'

@@ -41,7 +41,7 @@ await_kubernetes() {
 # One certificate serves every component and the administrator, in both directions.
 make_cluster_credentials() {
     local new=(openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -noenc -days 30)
-    mkdir -p $PKI
+    mkdir -p $PKI /etc/kubernetes/manifests
     "${new[@]}" -subj /CN=kubernetes -addext keyUsage=keyCertSign -keyout $PKI/ca.key -out $PKI/ca.crt 2>/dev/null
     "${new[@]}" -subj /O=system:masters/CN=admin -CA $PKI/ca.crt -CAkey $PKI/ca.key \
         -addext basicConstraints=CA:FALSE -addext extendedKeyUsage=serverAuth,clientAuth \

@@ -96,3 +96,30 @@ test_a_full_writable_disk_gives_enospc() {
     assert_lacks "$(<err)" "Input/output error"
     assert_eq again "$(<out)"
 }
+
+# Each of the three could fill the bounce buffers by itself.
+full_disks_network_and_streams_all_go_on_at_once() {
+    local id writers=() number
+    id=$(docker run -d --runtime tcx --cpus 2 busybox sh -c 'nc -ll -p 80 -e cat /dev/zero')
+    for number in 1 2 3 4 5 6 7 8; do
+        eventually socat -u "tcp:$(address_of "$id"):80,readbytes=30000000" "create:network$number" &
+        writers+=($!)
+    done
+    docker exec "$id" sh -c 'for n in 1 2 3 4; do dd if=/dev/zero of=/file$n bs=1M count=16 conv=fsync & done; wait' &
+    writers+=($!)
+    assert_eq 30000000 "$(docker exec "$id" head -c 30000000 /dev/zero | wc -c)"
+    wait "${writers[@]}"
+    assert_eq 240000000 "$(cat network? | wc -c)"
+    assert_eq $((64 << 20)) "$(docker exec "$id" sh -c 'cat /file? | wc -c')"
+}
+
+full_a_memory_limit_is_whole_beside_many_layers_and_a_volume() {
+    local number lines=()
+    for number in 1 2 3 4 5 6 7 8; do lines+=("RUN touch /$number"); done
+    sealed layered "${lines[@]}"
+    tcx volume create layered --size 1G
+    tcx grant "$REGISTRY/layered" --logs host --volume layered:/data -- \
+        sh -c 'cat /sys/fs/cgroup/memory.max; dd if=/dev/zero of=/dev/null bs=248M count=1'
+    assert_eq $((256 << 20)) "$(run --memory 256m "$REGISTRY/layered" || echo killed)"
+    tcx volume rm layered
+}

@@ -2,19 +2,10 @@
 # The quota of docs/host.md, on the containers that the host starts itself.
 source "$TCX_CHECKOUT/tests/vm/lib/faults.sh"
 
-# restart_host FILE: with that configuration.
-restart_host() {
-    cp "$1" "$TCX_HOST_STATE.toml"
-    kill_outright "$(daemon_pid host)"
-    revive host
-}
-
 full_an_owner_over_its_quota_is_refused() {
     local image=$REGISTRY/limited idle large
-    cp "$TCX_HOST_STATE.toml" usual.toml
-    printf '%s\n' '[quotas.tenant]' 'vms = 1' 'disk_mib = 100' | cat usual.toml - >limited.toml
-    trap 'restart_host usual.toml' EXIT
-    restart_host limited.toml
+    trap configure_host EXIT
+    configure_host '[quotas.tenant]' 'vms = 1' 'disk_mib = 100'
     sealed limited
     tcx volume create large --size 128M
     idle=$(tcx grant "$image" -- sleep 600)

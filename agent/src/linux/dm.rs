@@ -50,19 +50,19 @@ pub fn create(tables: &[Table]) -> io::Result<()> {
         Ok(mknodat(CWD, table.path(), FileType::BlockDevice, Mode::RUSR | Mode::WUSR, device)?)
     });
     if result.is_err() {
-        remove(tables);
+        let _ = remove(tables);
     }
     result
 }
 
-/// Removes those of the devices that exist and are not in use.
-pub fn remove(tables: &[Table]) {
-    let Ok(control) = control() else { return };
+/// Removes those of the devices that exist and are not in use. It fails unless that is all of them.
+pub fn remove(tables: &[Table]) -> io::Result<()> {
+    let (control, mut outcome) = (control()?, Ok(()));
     for table in tables.iter().rev() {
-        if call(&control, Command::Remove, table).is_ok() {
-            let _ = fs::remove_file(table.path());
-        }
+        outcome =
+            outcome.and(call(&control, Command::Remove, table).and_then(|_| fs::remove_file(table.path())));
     }
+    outcome
 }
 
 /// Has dm-integrity write its journal's blocks to their places, which it does when it is suspended.

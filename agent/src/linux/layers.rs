@@ -2,7 +2,7 @@
 
 use std::{fs, io};
 
-use rustix::mount::{MountFlags, mount};
+use rustix::mount::{MountFlags, UnmountFlags, mount, unmount};
 use tcx_layer::{Layer, Table};
 use tcx_pki::{Result, refusal};
 
@@ -11,7 +11,7 @@ use crate::Image;
 
 /// The layers that are mounted, each at `/run/layers/INDEX`. Containers share them.
 #[derive(Default)]
-pub struct Layers(Vec<Layer>);
+pub struct Layers(Vec<(Layer, Vec<Table>)>);
 
 impl Layers {
     /// Mounts what is not mounted yet, and gives the directories, topmost first.
@@ -22,14 +22,14 @@ impl Layers {
         let mut directories = Vec::new();
         for (position, ((layer, key), lun)) in image.layers.iter().zip(image.keys).zip(image.luns).enumerate()
         {
-            let index = self.0.iter().position(|open| open == layer).unwrap_or(self.0.len());
-            let directory = format!("/run/layers/{index}");
+            let index = self.0.iter().position(|(open, _)| open == layer).unwrap_or(self.0.len());
+            let directory = directory(index);
             if index == self.0.len() {
                 let tables =
                     layer.tables(&format!("layer{index}"), &disks::find(*lun).await?, key.as_ref())?;
                 let (at, digest) = (directory.clone(), layer.digest.short());
-                blocking(move || {
-                    mount_layer(&tables, &at).map_err(|e| {
+                let tables = blocking(move || {
+                    mount_layer(&tables, &at).map(|()| tables).map_err(|e| {
                         refusal!(
                             BadLayer,
                             "the host's disk for layer {} ({digest}) is not that layer: it was changed, or the layers were reordered ({e}); pull the image again",
@@ -38,18 +38,31 @@ impl Layers {
                     })
                 })
                 .await?;
-                self.0.push(layer.clone());
+                self.0.push((layer.clone(), tables));
             }
             directories.retain(|lower| *lower != directory);
             directories.insert(0, directory);
         }
         Ok(directories)
     }
+
+    /// No container may be using them.
+    pub fn dismantle(self) -> io::Result<()> {
+        self.0.iter().enumerate().try_for_each(|(index, (_, tables))| {
+            unmount(directory(index), UnmountFlags::empty())?;
+            dm::remove(tables)
+        })
+    }
+}
+
+fn directory(index: usize) -> String {
+    format!("/run/layers/{index}")
 }
 
 fn mount_layer(tables: &[Table], directory: &str) -> io::Result<()> {
     let device = tables.last().ok_or(io::ErrorKind::InvalidInput)?.path();
     fs::create_dir_all(directory)?;
     dm::create(tables)?;
-    Ok(mount(device, directory, "erofs", MountFlags::RDONLY, None).inspect_err(|_| dm::remove(tables))?)
+    Ok(mount(device, directory, "erofs", MountFlags::RDONLY, None)
+        .inspect_err(|_| drop(dm::remove(tables)))?)
 }

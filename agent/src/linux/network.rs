@@ -53,6 +53,17 @@ pub struct Network {
 impl Network {
     /// With loopback alone.
     pub async fn new(is_tunnelled: bool) -> Result<Self> {
+        Self::on(if is_tunnelled { &[CARD, TAP] } else { &[CARD] }).await
+    }
+
+    /// One that leads nowhere, and leaves the card alone.
+    pub async fn unconnected() -> Result<Self> {
+        Self::on(&[TAP]).await
+    }
+
+    /// Hides `links`. The interfaces will be on the tap, if that is among them.
+    async fn on(links: &[&str]) -> Result<Self> {
+        let is_tunnelled = links.contains(&TAP);
         let sandbox = netlink().doing("open netlink")?;
         let loopback = LinkUnspec::new_with_index(index(&sandbox, "lo").await?).up().build();
         sandbox.link().set(loopback).execute().await.doing("raise its loopback")?;
@@ -63,7 +74,7 @@ impl Network {
 
         let (hidden, namespace) = super::blocking(hidden_namespace).await?;
         let tap = is_tunnelled.then(|| tcx_tap::create(TAP, false)).transpose().doing("make a tap")?;
-        for name in [CARD].into_iter().chain(is_tunnelled.then_some(TAP)) {
+        for name in links {
             let moved = LinkUnspec::new_with_name(name).setns_by_fd(namespace.as_raw_fd()).build();
             sandbox.link().set(moved).execute().await.doing("hide its network card")?;
         }

@@ -8,15 +8,15 @@ use std::{
 
 use rustix::{
     fs::{Advice, FallocateFlags, StatVfsMountFlags, fadvise, fallocate, fstatvfs, syncfs},
-    mount::MountFlags,
+    mount::{MountFlags, UnmountFlags, unmount},
 };
 use tcx_layer::{
-    BLOCK, Closed, Table, WRITABLE_SIZES_MIB, writable_disk_bytes, writable_store_bytes, writable_tables,
-    writable_tag_bytes,
+    BLOCK, Closed, Table, WRITABLE_CHUNK, WRITABLE_SIZES_MIB, writable_disk_bytes, writable_store_bytes,
+    writable_tables, writable_tag_bytes,
 };
 use tcx_pki::{Digest, Result, Secret, refusal, require};
 
-use super::{Doing, cgroup::memory_figure, dm};
+use super::{Doing, cgroup::memory_figure, checked, dm};
 
 pub const DIRECTORY: &str = "/run/writable";
 /// It takes the space that the host lacks, and is never written, so it takes none of the host's.
@@ -27,13 +27,17 @@ pub const TAGS: &str = "/dev/ram0";
 const TAG_CHUNK: usize = 64 * 1024;
 /// _IOWR('X', 119, int)
 const FIFREEZE: libc::c_ulong = 0xc004_5877;
+/// _IOWR('X', 120, int)
+const FITHAW: libc::c_ulong = 0xc004_5878;
+/// _IO(0x12, 119)
+const BLKDISCARD: libc::c_ulong = 0x1277;
 
 pub struct Writable {
     /// The host's bytes.
     disk: File,
     pub bytes: u64,
     key: Secret,
-    integrity: String,
+    tables: Vec<Table>,
     /// Open since the mount, so that it hears of every failed write.
     root: File,
 }
@@ -57,7 +61,7 @@ impl Writable {
             }),
             None => mounted.doing("set up its writable disk"),
         }?;
-        Ok(Self { disk, bytes, key, integrity: tables[0].path(), root })
+        Ok(Self { disk, bytes, key, tables, root })
     }
 
     /// A write that the host fails would cost the whole disk. With this, the file system refuses it first.
@@ -79,10 +83,23 @@ impl Writable {
     /// After this nothing can write to the disk. It fails if any write ever did.
     pub fn close(&self, vm: Digest, secret: &Secret) -> io::Result<()> {
         freeze(&self.root)?;
-        File::open(&self.integrity)?.sync_all()?;
+        File::open(self.tables[0].path())?.sync_all()?;
         let (tags, tag_bytes) = self.save_tags()?;
         let block = Closed { key: self.key.clone(), tags, tag_bytes }.seal(self.bytes, vm, secret);
         write_last_block(&self.disk, self.bytes, &block)
+    }
+
+    /// Removes all that the guest has of a closed disk, so that another can be opened.
+    pub fn dismantle(self) -> io::Result<()> {
+        // SAFETY: FITHAW ignores its argument.
+        checked(unsafe { libc::ioctl(self.root.as_raw_fd(), FITHAW, 0) })?;
+        drop(self.root);
+        unmount(DIRECTORY, UnmountFlags::empty())?;
+        fs::remove_dir(DIRECTORY)?;
+        dm::remove(&self.tables)?;
+        let (tags, range) = (open(TAGS)?, [0, writable_tag_bytes(self.bytes)]);
+        // SAFETY: BLKDISCARD reads two u64s, which outlive the call.
+        checked(unsafe { libc::ioctl(tags.as_raw_fd(), BLKDISCARD, &raw const range) })
     }
 
     /// The store is filled from its beginning, so the tags end where the zeros begin.
@@ -111,10 +128,7 @@ pub fn freeze(root: &File) -> io::Result<()> {
         return Err(rustix::io::Errno::ROFS.into());
     }
     // SAFETY: FIFREEZE ignores its argument.
-    if unsafe { libc::ioctl(root.as_raw_fd(), FIFREEZE, 0) } < 0 {
-        return Err(io::Error::last_os_error());
-    }
-    Ok(())
+    checked(unsafe { libc::ioctl(root.as_raw_fd(), FIFREEZE, 0) })
 }
 
 /// Loads the saved tags, and gives the key if they are the right ones. The kernel has not seen them yet.
@@ -147,7 +161,7 @@ fn mount(tables: &[Table], new_mib: Option<u32>) -> io::Result<File> {
     dm::create(&tables[..2])?;
     if new_mib.is_some() {
         let store = open(&store.path())?;
-        store.write_all_at(&[0; BLOCK as usize], 0).and_then(|()| store.sync_all())?;
+        store.write_all_at(&[0; WRITABLE_CHUNK as usize], 0).and_then(|()| store.sync_all())?;
     }
     dm::create(&tables[2..])?;
     new_mib.map(|size_mib| format(&device.path(), &size_mib.to_string())).transpose()?;

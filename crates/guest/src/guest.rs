@@ -11,27 +11,27 @@ use tcx_pki::{
     refusal, require,
 };
 use tcx_proto::{
-    common::{self, Empty, Version},
+    common::{self, Empty},
     deploy::directory_client::DirectoryClient,
-    guest_host::{KeyId, Progress, guest_host_client::GuestHostClient, progress::State},
+    guest_host::{KeyId, Progress, progress::State},
     optional_digest,
     ports::HostPort,
 };
-use tcx_transport::{Clock, Io, Session, ask, channel, greet, tls};
+use tcx_transport::{Clock, Io, Session, channel, tls};
 use tonic::transport::Channel;
 
-use crate::{Host, Processor};
-
-const WHO: &str = "the Host Service";
+use crate::{Host, Processor, host_link::HostLink};
 
 pub struct Guest {
     pub domain: Domain,
     pub pinned_grant: Option<Digest>,
+    /// The host's word that the VM will wait in its warm pool.
+    pub is_for_pool: bool,
     pub clock: Clock,
     pub encryption: BoxKey,
     signing: SigningKey,
     certified: RwLock<Option<(Credential, Peer)>>,
-    host: Arc<dyn Host>,
+    host: HostLink,
     processor: Box<dyn Processor>,
 }
 
@@ -39,7 +39,8 @@ impl Guest {
     /// Makes this boot's keys, and learns the domain from the host: the launch data says
     /// whether the host told the truth.
     pub async fn start(host: Arc<dyn Host>, processor: Box<dyn Processor>) -> Result<Self> {
-        let launch = ask(WHO, service(&*host).await?.launch(Empty {})).await?;
+        let host = HostLink::new(host);
+        let launch = host.ask(Empty {}, |mut host, empty| async move { host.launch(empty).await }).await?;
         let (domain, pinned_grant) = (Domain::from_der(&launch.root)?, optional_digest(&launch.grant)?);
         require!(
             processor.launch_data().await?.starts_with(&host_data(domain.id(), pinned_grant)),
@@ -50,6 +51,7 @@ impl Guest {
         Ok(Self {
             domain,
             pinned_grant,
+            is_for_pool: launch.is_for_pool,
             clock: Clock::default(),
             encryption,
             signing,
@@ -69,8 +71,8 @@ impl Guest {
         if let Purpose::Bind { .. } = purpose {
             self.processor.spend()?;
         }
-        let endorsed =
-            ask(WHO, service(&*self.host).await?.endorse(common::Evidence::from(bare.clone()))).await?;
+        let own = common::Evidence::from(bare.clone());
+        let endorsed = self.host.ask(own, |mut host, own| async move { host.endorse(own).await }).await?;
         let evidence =
             Evidence { certificates: endorsed.certificates, collateral: endorsed.collateral, ..bare };
         Ok(Attestation { key: self.key(), pinned_grant: self.pinned_grant, evidence })
@@ -78,20 +80,19 @@ impl Guest {
 
     /// The host's word that this guest is its Root VM.
     pub async fn voucher(&self) -> Result<Vec<u8>> {
-        Ok(ask(WHO, service(&*self.host).await?.vouch(KeyId { id: self.signing.public().id().0.into() }))
-            .await?
-            .envelope)
+        let key = KeyId { id: self.signing.public().id().0.into() };
+        Ok(self.host.ask(key, |mut host, key| async move { host.vouch(key).await }).await?.envelope)
     }
 
     /// Takes the Deploy Service's time, through the host.
     pub async fn sync_time(&self) -> Result<Time> {
-        let mut host = service(&*self.host).await?;
-        self.clock.sync(&self.domain, |nonce| ask(WHO, host.time(nonce))).await
+        let time = |nonce| self.host.ask(nonce, |mut host, nonce| async move { host.time(nonce).await });
+        self.clock.sync(&self.domain, time).await
     }
 
     /// The Deploy Service's, through the host.
     pub async fn directory(&self) -> Result<DirectoryClient<Channel>> {
-        connect(&*self.host).await.map(DirectoryClient::new)
+        self.host.connect().await.map(DirectoryClient::new)
     }
 
     /// Connects to the next link of the chain of trust, which must have `role`.
@@ -133,9 +134,9 @@ impl Guest {
             Ok(_) => State::Ready(Empty {}),
             Err(refusal) => State::Refused(refusal.clone().into()),
         };
-        if let Ok(mut host) = service(&*self.host).await {
-            let _ = ask(WHO, host.report(Progress { state: Some(state) })).await;
-        }
+        let progress = Progress { state: Some(state) };
+        let _ =
+            self.host.ask(progress, |mut host, progress| async move { host.report(progress).await }).await;
     }
 }
 
@@ -146,14 +147,4 @@ pub fn renewal_pause(outcome: &Result<Peer>, now: Time) -> Duration {
         Ok(own) => (now.until(own.validity.until) / 2).max(Duration::from_secs(1)),
         Err(_) => Duration::from_secs(3),
     }
-}
-
-async fn service(host: &dyn Host) -> Result<GuestHostClient<Channel>> {
-    connect(host).await.map(GuestHostClient::new)
-}
-
-async fn connect(host: &dyn Host) -> Result<Channel> {
-    let channel = channel(host.dial(HostPort::Service).await?).await?;
-    greet(WHO, GuestHostClient::new(channel.clone()).hello(Version::ours())).await?;
-    Ok(channel)
 }

@@ -5,6 +5,7 @@
 
 mod guest;
 pub mod hardware;
+mod host_link;
 pub mod pid1;
 pub mod simulated;
 pub mod vsock;

@@ -22,8 +22,8 @@ pub use manifest::{Contents, MAX_LAYERS, MAX_MANIFEST_BYTES, Manifest};
 pub use owner::OwnerSecret;
 pub use table::Table;
 pub use writable::{
-    DISK_PER_MEMORY, WRITABLE_SIZES_MIB, writable_disk_bytes, writable_store_bytes, writable_tables,
-    writable_tag_bytes,
+    DISK_PER_MEMORY, WRITABLE_CHUNK, WRITABLE_SIZES_MIB, writable_disk_bytes, writable_store_bytes,
+    writable_tables, writable_tag_bytes,
 };
 
 /// Where the signed manifest lies, relative to a sealed image's root on the host.

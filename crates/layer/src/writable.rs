@@ -16,8 +16,11 @@ use crate::{
 /// The sizes that a writable disk may have.
 pub const WRITABLE_SIZES_MIB: [u32; 5] = [64, 256, 1024, 4096, 16384];
 
-/// The guest keeps a tag and a map entry, 60 bytes, for each block that is written.
-pub const DISK_PER_MEMORY: u64 = 64;
+/// The guest keeps a tag for each block that is written and a map entry for each chunk: 32 bytes a block.
+pub const DISK_PER_MEMORY: u64 = 128;
+
+/// The snapshot's unit, in bytes. A disk that was made with another has that in its header, and keeps it.
+pub const WRITABLE_CHUNK: u64 = 8 * BLOCK;
 
 /// GCM's tag, then its random nonce.
 const TAG: u64 = 16 + 12;
@@ -26,7 +29,7 @@ const MIB: u64 = 1 << 20;
 
 /// The devices to create, in order, for a disk of `bytes` that reads as zeros at first. The
 /// last is called `name`. `disk` has [`writable_disk_bytes`]; `tags` is a RAM disk of at least
-/// [`writable_tag_bytes`]. For a new disk it is zeroed, and the first block of the second device
+/// [`writable_tag_bytes`]. For a new disk it is zeroed, and the first chunk of the second device
 /// must be zeroed before the others are made.
 pub fn writable_tables(name: &str, disk: &str, tags: &str, bytes: u64, key: &Secret) -> Vec<Table> {
     let sectors = bytes / BLOCK * SECTORS_PER_BLOCK;
@@ -37,7 +40,7 @@ pub fn writable_tables(name: &str, disk: &str, tags: &str, bytes: u64, key: &Sec
     let parameters = crypt_parameters("capi:gcm(aes)-random", key.expose(), &integrity, TAG);
     let store = Table::writable(format!("{name}-store"), store_sectors, "crypt", parameters);
     let zero = Table::read_only(format!("{name}-zero"), sectors, "zero", String::new());
-    let parameters = format!("{} {} P {SECTORS_PER_BLOCK}", zero.path(), store.path());
+    let parameters = format!("{} {} P {}", zero.path(), store.path(), WRITABLE_CHUNK / SECTOR);
     vec![integrity, store, zero, Table::writable(name.into(), sectors, "snapshot", parameters)]
 }
 
@@ -46,7 +49,7 @@ pub fn writable_disk_bytes(bytes: u64) -> u64 {
     writable_store_bytes(bytes) + writable_tag_bytes(bytes) + BLOCK
 }
 
-/// The snapshot stores each block once, and one more for each 256 of them. So with this it cannot
+/// The snapshot stores each block once, and at most one more for each 256 of them. So with this it cannot
 /// overflow, and a full file system gives ENOSPC.
 pub fn writable_store_bytes(bytes: u64) -> u64 {
     (bytes / MIB + bytes / 256 / MIB + 2).saturating_mul(MIB)

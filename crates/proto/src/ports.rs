@@ -35,3 +35,10 @@ impl HostPort {
         (cid & 0x00ff_ffff) << 4 | 0x4000_0000 | self as u32
     }
 }
+
+/// The scratch disks of a VM of the warm pool: a writable disk, and room for a sealed layer.
+pub const REHEARSAL_LUNS: [u32; 2] = [0, 1];
+/// The size of the first.
+pub const REHEARSAL_MIB: u32 = 64;
+/// The blocks of the layer's file system.
+pub const REHEARSAL_BLOCKS: u64 = 256;

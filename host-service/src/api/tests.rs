@@ -1,7 +1,7 @@
 use tcx_pki::{Code, Credential, Digest, Subject, Time, Validity};
 use tcx_proto::host::{
-    DiskName, Piece, attach_disks_request::Layer, host_client::HostClient, tenancy_client::TenancyClient,
-    tunnel::Open,
+    DiskName, Piece, Start, attach_disks_request::Layer, host_client::HostClient, speed_client::SpeedClient,
+    start, tenancy_client::TenancyClient, tunnel::Open,
 };
 use tcx_transport::{ask, channel, serve, tls};
 use tonic::transport::Channel;
@@ -21,6 +21,7 @@ struct Scene {
 struct Client {
     host: HostClient<Channel>,
     tenancy: TenancyClient<Channel>,
+    speed: SpeedClient<Channel>,
 }
 
 fn member(root: &Credential, roles: [Role; 2], name: &str) -> Credential {
@@ -55,7 +56,11 @@ impl Scene {
             tokio::try_join!(tls::connect(near, wanted, caller), accept).unwrap();
         tokio::spawn(serve(io, self.parts.server(Caller::Remote(session)), None));
         let channel = channel(connected.io).await.unwrap();
-        Client { host: HostClient::new(channel.clone()), tenancy: TenancyClient::new(channel) }
+        Client {
+            host: HostClient::new(channel.clone()),
+            speed: SpeedClient::new(channel.clone()),
+            tenancy: TenancyClient::new(channel),
+        }
     }
 
     async fn owner(&self, name: &str) -> Client {
@@ -232,4 +237,34 @@ async fn an_owners_own_quota_counts_the_vms_that_the_host_starts_too() {
     );
     let fits = |wanted| crate::quota::require_capacity(&host.config, Some(3), wanted).is_ok();
     assert_eq!([2, 3].map(fits), [true, false]);
+}
+
+#[tokio::test]
+async fn an_owner_reports_only_its_own_start_and_reads_no_others() {
+    let scene = Scene::with("[remote]").await;
+    let Parts { host, fleet, .. } = &scene.parts;
+    let lease = crate::vm::Lease { owner: "alice".parse().unwrap(), id: "a".into(), attempt: String::new() };
+    let record = Record::new(
+        host,
+        &qualified(&lease.owner, "a"),
+        Guest::Agent,
+        Size { memory_mib: 1, vcpus: 1 },
+        None,
+    );
+    fleet.pretend(Record { lease: Some(lease), ..record });
+    let start = |name: &str| Start {
+        id: "a".into(),
+        phases: vec![start::Phase { name: name.into(), microseconds: u64::MAX }],
+        ..Start::default()
+    };
+
+    let (mut alice, mut bob) = (scene.owner("alice").await.speed, scene.owner("bob").await.speed);
+    assert_eq!(ask("", bob.started(start("bind"))).await.unwrap_err().code, Code::NotFound);
+    assert_eq!(ask("", alice.started(start("\x1b[2J"))).await.unwrap_err().code, Code::Malformed);
+    for _ in 0..2 {
+        ask("", alice.started(start("bind"))).await.unwrap();
+    }
+    assert_eq!(fleet.starts.list().len(), 1);
+    assert_eq!(ask("", alice.list_starts(Empty {})).await.unwrap_err().code, Code::WrongRole);
+    assert_eq!(ask("", alice.get_pool(Empty {})).await.unwrap_err().code, Code::WrongRole);
 }

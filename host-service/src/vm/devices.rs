@@ -2,13 +2,16 @@
 
 use std::{
     collections::BTreeMap,
-    fs::File,
+    fs::{self, File},
     os::unix::fs::{MetadataExt, OpenOptionsExt},
 };
 
-use tcx_layer::{WRITABLE_SIZES_MIB, writable_disk_bytes};
+use tcx_layer::{BLOCK, Geometry, Kind, WRITABLE_SIZES_MIB, writable_disk_bytes};
 use tcx_pki::{Digest, Result, refusal, require};
-use tcx_proto::host::{AttachDisksRequest, Disks, VolumeLuns, attach_disks_request::Layer};
+use tcx_proto::{
+    host::{AttachDisksRequest, Disks, VolumeLuns, attach_disks_request::Layer},
+    ports::{REHEARSAL_BLOCKS, REHEARSAL_LUNS, REHEARSAL_MIB},
+};
 
 use super::{Vm, launch::QMP_SOCKET};
 use crate::{
@@ -42,6 +45,24 @@ impl Vm {
             layer_luns: layers.iter().map(|layer| luns[&layer.digest]).collect(),
             writable_lun: luns[WRITABLE],
         })
+    }
+
+    /// The first two disks of a VM of the pool. They have no names, and go with it.
+    pub async fn attach_for_rehearsal(&self) -> Result<()> {
+        let _turn = self.attaching.lock().await;
+        if self.record().next_lun != REHEARSAL_LUNS[0] {
+            return Ok(());
+        }
+        let mut new = BTreeMap::new();
+        let layer_bytes = Geometry::new(Kind::Sealed, REHEARSAL_BLOCKS)?.disk_blocks() * BLOCK;
+        for (lun, bytes) in
+            REHEARSAL_LUNS.into_iter().zip([writable_disk_bytes(u64::from(REHEARSAL_MIB) << 20), layer_bytes])
+        {
+            let disk = self.create_disk(bytes)?;
+            fs::remove_file(self.dir.join(WRITABLE)).during("make a scratch disk")?;
+            new.insert(format!("rehearsal-{lun}"), (disk, Access::Scratch));
+        }
+        self.plug(new).await.map(drop)
     }
 
     /// `files` is awaited only if the volume is not attached yet.
@@ -109,6 +130,10 @@ impl Vm {
         if !path.is_empty() {
             return File::options().read(true).write(true).open(path).during(format_args!("open {path}"));
         }
+        self.create_disk(writable_disk_bytes(u64::from(mib) << 20))
+    }
+
+    fn create_disk(&self, bytes: u64) -> Result<File> {
         let file = File::options()
             .read(true)
             .write(true)
@@ -116,8 +141,7 @@ impl Vm {
             .truncate(true)
             .mode(0o600)
             .open(self.dir.join(WRITABLE));
-        file.and_then(|file| file.set_len(writable_disk_bytes(u64::from(mib) << 20)).map(|()| file))
-            .during("create the writable disk")
+        file.and_then(|file| file.set_len(bytes).map(|()| file)).during("create the writable disk")
     }
 }
 

@@ -39,7 +39,7 @@ struct Image {
 /// Everything that is started goes into `parts` at once, so this may be dropped at any point.
 pub async fn start(host: &Arc<Host>, vm: &Arc<Vm>, parts: &mut Parts) -> Result<()> {
     let record = vm.record();
-    let image = Image::open(&host.config.guests.join(record.platform.to_string()).join(record.guest.name()))?;
+    let image = Image::open(&host.files_of(record.guest))?;
     let kernel_vsock = vsock::claim_cid()?;
     private_directory(&vm.dir)?;
     vm.update(|record| record.cid = kernel_vsock.as_ref().map(|(_, cid)| *cid))?;

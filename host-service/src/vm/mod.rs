@@ -9,6 +9,8 @@
 //!             Ended ◄─ from any phase: released, refused, timed out, or a process ended
 //! ```
 //!
+//! A VM of the warm pool boots at the lowest priority, and waits in `Ready` until it is claimed.
+//!
 //! One task owns each VM's processes and directory. Whatever ends the VM, that task removes
 //! them all, and only then announces `Ended`.
 
@@ -24,6 +26,7 @@ use std::{
     sync::{Arc, Mutex, PoisonError},
 };
 
+use tcx_client::Laps;
 use tcx_pki::{Refusal, Result, refusal};
 use tokio::{
     sync::{Notify, watch},
@@ -33,11 +36,15 @@ use tokio::{
 pub use self::record::{Disk, Guest, Labels, Lease, Record, Size};
 use self::{console::Console, processes::Processes};
 use crate::{
-    cgroup, guest_api,
+    cgroup,
+    error::During,
+    guest_api,
     host::Host,
     process::Process,
     vsock::{Unanswered, Vsock},
 };
+
+const NICEST: i32 = 19;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Phase {
@@ -53,6 +60,9 @@ pub struct Vm {
     phase: watch::Sender<Phase>,
     stop: Notify,
     renewed: Notify,
+    /// Only a VM of the pool begins unclaimed.
+    is_claimed: watch::Sender<bool>,
+    pub laps: Laps,
     unanswered: Unanswered,
     /// Held while a device is being attached.
     attaching: tokio::sync::Mutex<()>,
@@ -74,11 +84,11 @@ impl Vm {
         vm
     }
 
-    /// Takes over the VM in `dir` if it was attested and is whole. Otherwise removes what is there.
+    /// Takes over the VM in `dir` if it was attested, is whole, and has left the pool. Otherwise removes what is there.
     pub async fn adopt(host: Arc<Host>, dir: PathBuf) -> Option<Arc<Self>> {
         let processes = Processes::recorded(&dir);
-        let Some(record) = Record::load(&dir).filter(|record| record.ready && processes.are_all_of(record))
-        else {
+        let is_kept = |record: &Record| record.ready && !record.is_in_pool() && processes.are_all_of(record);
+        let Some(record) = Record::load(&dir).filter(is_kept) else {
             Self::remove(&dir).await;
             return None;
         };
@@ -108,6 +118,29 @@ impl Vm {
         changed.save(&self.dir)?;
         *record = changed;
         Ok(())
+    }
+
+    /// Makes a VM of the pool the one that is `wanted`, but for its size.
+    pub fn claim(&self, wanted: &Record) -> Result<()> {
+        let Record { id, created, lessee, lease, cgroup, .. } = wanted.clone();
+        self.update(|record| *record = Record { id, created, lessee, lease, cgroup, ..record.clone() })?;
+        self.is_claimed.send_replace(true);
+        Ok(())
+    }
+
+    async fn claimed(&self) {
+        // `self` holds the sender, so the channel is open.
+        let _ = self.is_claimed.subscribe().wait_for(|is_claimed| *is_claimed).await;
+    }
+
+    /// Waits for the end of its boot.
+    pub async fn booted(&self) -> Result<()> {
+        self.when(|phase| match phase {
+            Phase::Ready => Some(Ok(())),
+            Phase::Ended(reason) => Some(Err(reason.clone())),
+            Phase::Booting | Phase::Refused(_) => None,
+        })
+        .await
     }
 
     pub fn vsock(&self) -> Vsock {
@@ -156,6 +189,7 @@ impl Vm {
         let Record { id, guest, ready, .. } = self.record();
         if outcome.is_ok() && !ready {
             self.update(|record| record.ready = true)?;
+            self.laps.note("attest");
         }
         let next = outcome.map_or_else(Phase::Refused, |()| Phase::Ready);
         self.phase.send_if_modified(|phase| {
@@ -180,6 +214,8 @@ impl Vm {
     pub(crate) fn new(dir: PathBuf, record: Record, phase: Phase) -> Arc<Self> {
         Arc::new(Self {
             dir,
+            is_claimed: watch::Sender::new(!record.is_in_pool()),
+            laps: Laps::default(),
             record: Mutex::new(record),
             phase: watch::Sender::new(phase),
             stop: Notify::new(),
@@ -223,11 +259,24 @@ impl Vm {
     ) -> Result<std::convert::Infallible> {
         if is_new {
             launch::start(host, self, parts).await?;
+            self.laps.note("launch");
         } else {
             guest_api::serve(host, self, &mut parts.services)?;
             parts.console = Console::resume(&self.dir).await;
         }
-        Err(parts.processes.first_ending().await)
+        tokio::select! {
+            reason = parts.processes.first_ending() => Err(reason),
+            Err(reason) = self.wait_in_pool(&parts.processes), if is_new && self.record().is_warm => Err(reason),
+        }
+    }
+
+    async fn wait_in_pool(&self, processes: &Processes) -> Result<()> {
+        let usual = rustix::process::getpriority_process(None).during("read its own priority")?;
+        processes.set_niceness(NICEST)?;
+        self.booted().await?;
+        processes.set_niceness(usual)?;
+        self.claimed().await;
+        self.record().cgroup.map_or(Ok(()), |name| processes.move_to(&cgroup::create(&name)?))
     }
 
     /// Returns only if the guest does not come up.
@@ -251,6 +300,7 @@ impl Vm {
 
     /// A lease begins when the VM is ready, and again when a later Host Service adopts it.
     async fn lease_ended(&self, host: &Host) -> Refusal {
+        self.claimed().await;
         if self.record().lease.is_none() {
             return future::pending().await;
         }
@@ -267,6 +317,7 @@ impl Vm {
     }
 
     async fn lessee_ended(&self) {
+        self.claimed().await;
         let Some(lessee) = self.record().lessee else { return future::pending().await };
         if let Some(process) = Process::find(&lessee) {
             process.ended().await;

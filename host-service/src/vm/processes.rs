@@ -63,6 +63,17 @@ impl Processes {
         Ok(())
     }
 
+    pub fn set_niceness(&self, niceness: i32) -> Result<()> {
+        let set = self.0.iter().try_for_each(|(_, process)| process.set_niceness(niceness));
+        set.during("change the priority of a VM of its pool, for which it needs CAP_SYS_NICE")
+    }
+
+    /// Into the cgroups whose `cgroup.procs` these are. The memory that they have stays charged where it was.
+    pub fn move_to(&self, cgroups: &[File]) -> Result<()> {
+        let moved = self.0.iter().try_for_each(|(_, process)| process.move_to(cgroups));
+        moved.during("move a VM of its pool into its cgroup")
+    }
+
     /// Waits for any of them to end. There must be one.
     pub async fn first_ending(&self) -> Refusal {
         let (ending, index, _) =

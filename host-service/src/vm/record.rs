@@ -4,12 +4,14 @@ use std::{collections::BTreeMap, fs, net::Ipv4Addr, path::Path, time::SystemTime
 
 use serde::{Deserialize, Serialize};
 use tcx_evidence::Platform;
-use tcx_pki::{Name, Result, Time};
+use tcx_pki::{Name, Result, Time, random};
 use tcx_proto::host;
 
 use crate::{error::During, host::Host, process::Identity, tap, user::User};
 
 const FILE: &str = "vm.json";
+/// No caller's id begins with a dot.
+const POOLED: &str = ".pool-";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -30,6 +32,9 @@ pub struct Record {
     pub guest: Guest,
     pub platform: Platform,
     pub size: Size,
+    /// Whether it was booted for the warm pool. It waits there for as long as it has the pool's id.
+    #[serde(default)]
+    pub is_warm: bool,
     pub user: User,
     pub created: Time,
     /// The process with whose end the VM ends.
@@ -88,6 +93,7 @@ impl Record {
             guest,
             platform: host.processor.platform(),
             size,
+            is_warm: false,
             user: host.user,
             created: SystemTime::now().into(),
             lessee,
@@ -103,6 +109,15 @@ impl Record {
             next_lun: 0,
             labels: Labels::default(),
         }
+    }
+
+    pub fn for_pool(host: &Host, size: Size) -> Self {
+        let id = format!("{POOLED}{}", hex::encode(random::<6>()));
+        Self { is_warm: true, ..Self::new(host, &id, Guest::Agent, size, None) }
+    }
+
+    pub fn is_in_pool(&self) -> bool {
+        self.id.starts_with(POOLED)
     }
 
     pub fn is_owned_by(&self, owner: &Name) -> bool {
@@ -124,6 +139,14 @@ impl Record {
         fs::write(&draft, json)
             .and_then(|()| fs::rename(&draft, dir.join(FILE)))
             .during(format_args!("write {}", dir.join(FILE).display()))
+    }
+}
+
+impl Size {
+    /// Whether a VM of this size will do for one that is `wanted`, without wasting half of itself.
+    pub fn suits(self, wanted: Self) -> bool {
+        self.vcpus == wanted.vcpus
+            && (self.memory_mib.div_ceil(2)..=self.memory_mib).contains(&wanted.memory_mib)
     }
 }
 

@@ -62,6 +62,12 @@ pub async fn convert(
     Ok(layers)
 }
 
+/// How many layers [`convert`] would give.
+pub fn count_layers(root: &Path) -> Result<usize> {
+    let mountinfo = fs::read("/proc/self/mountinfo").context("cannot list the mounts")?;
+    Ok(sources(Overlay::at(root, &mountinfo), root.into())?.len())
+}
+
 fn sources(overlay: Option<Overlay>, root: PathBuf) -> Result<Vec<Source>> {
     let whole = || Ok(vec![Source::Private(root.clone())]);
     let Some(overlay) = overlay else { return whole() };

@@ -11,7 +11,7 @@ use containerd_shim_protos::api::Mount;
 use rustix::{io::Errno, mount::UnmountFlags};
 
 pub use self::{
-    local::{convert, disk_of},
+    local::{convert, count_layers, disk_of},
     sealed::Sealed,
 };
 

@@ -89,6 +89,13 @@ impl Network {
         pending().await
     }
 
+    /// Joins the VM to the veths that are there already. If that fails, the first update tries again, and says why.
+    pub async fn wire_early(&self, vm: &Vm) {
+        if let Ok(cards) = self.namespace.cards().await {
+            let _ = self.wire(vm, &mut *self.applied.lock().await, cards, false).await;
+        }
+    }
+
     /// Brings the guest up to date with the namespace and the files.
     pub async fn update(&self, vm: &Vm) -> Result<()> {
         let mut applied = self.applied.lock().await;

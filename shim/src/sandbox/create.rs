@@ -1,11 +1,12 @@
 //! Creating a container that has a VM to itself: acquire, attach, bind.
 
-use std::{path::Path, sync::Arc};
+use std::{path::Path, pin::pin, sync::Arc};
 
 use anyhow::{Context, Result, bail, ensure};
 use containerd_shim_protos::api::CreateTaskRequest;
+use futures_util::future::try_maybe_done;
 use serde_json::json;
-use tcx_client::{HostIdentity, Identity};
+use tcx_client::{HostIdentity, Identity, Laps};
 use tcx_pki::Envelope;
 use tcx_policy::{ContainerRequest, Policy};
 use tcx_proto::{
@@ -56,7 +57,7 @@ pub struct Workload {
 
 /// After a failure, the caller releases the VM and unmounts the root.
 pub async fn alone(vm_id: &str, config: &Config, task: &CreateTaskRequest, plan: Arc<Plan>) -> Result<Made> {
-    let (bundle, paths) = (Path::new(&task.bundle), paths(task));
+    let (bundle, paths, laps) = (Path::new(&task.bundle), paths(task), Laps::default());
     let remote = Remote::choose(&plan, bundle)?;
     let host = remote.as_ref().map_or_else(|| config.host(), |remote| Ok(remote.host.clone()))?;
     let disk = Disk::prepare(&plan, &config.state_dir, remote.as_ref().map(|remote| &remote.name))?;
@@ -78,6 +79,8 @@ pub async fn alone(vm_id: &str, config: &Config, task: &CreateTaskRequest, plan:
             "io.tcx.grant names a grant, and this image is not sealed; run the image that `tcx image seal` made"
         ),
     };
+    let stored = sealed.as_ref().filter(|_| remote.is_none()).map(|sealed| stored(sealed, &plan));
+    let sizes = super::size::of(config, &plan, &root, sealed.as_ref(), stored).await?;
     let workload = async {
         match (&remote, &sealed, &owner) {
             (Some(remote), sealed, _) => {
@@ -96,21 +99,40 @@ pub async fn alone(vm_id: &str, config: &Config, task: &CreateTaskRequest, plan:
         "ociVersion": "1.1.0", "id": task.id, "status": "creating", "pid": holder.pid, "bundle": bundle, "annotations": plan.annotations,
     });
     let caller = remote.as_ref().map(|remote| &remote.owner).or(owner.as_ref());
-    let (vm, workload, ()) = tokio::try_join!(
-        Vm::acquire(&host, vm_id, plan.sizes, "", caller),
-        workload,
-        hooks::run(&plan.hooks, &state)
-    )?;
+    // The hooks give the namespace its network. They may outlast the wait for a VM of the pool.
+    let its_plan = plan.clone();
+    let mut hooks = pin!(try_maybe_done(hooks::run(&its_plan.hooks, &state)));
+    let acquire = async { tokio::try_join!(Vm::acquire(&host, vm_id, sizes, "", caller, laps), workload) };
+    let (vm, workload) = tokio::select! {
+        Err(error) = hooks.as_mut() => return Err(error),
+        acquired = acquire => acquired?,
+    };
     let vm = Arc::new(vm);
-    let (shares, persistent) =
-        match install(&vm, &task.id, workload, &plan, &disk, shares, remote.as_ref()).await {
-            Ok(installed) => installed,
-            Err(error) => {
-                // The files of an earlier run are this VM's to hand on.
-                warn_if_failed(disk.close(&vm).await);
-                return Err(disk.explain(error));
+    vm.laps.note("image");
+    let wire = async {
+        hooks.await?;
+        // Another's namespace is left alone until there is a container to give it back.
+        if plan.network_namespace.is_none() {
+            network.wire_early(&vm).await;
+        }
+        anyhow::Ok(())
+    };
+    let installed =
+        match tokio::join!(install(&vm, &task.id, workload, &plan, &disk, shares, remote.as_ref()), wire) {
+            (Ok((_, persistent)), Err(error)) => {
+                warn_if_failed(persistent.close(&vm).await);
+                Err(error)
             }
+            (installed, _) => installed,
         };
+    let (shares, persistent) = match installed {
+        Ok(installed) => installed,
+        Err(error) => {
+            // The files of an earlier run are this VM's to hand on.
+            warn_if_failed(disk.close(&vm).await);
+            return Err(disk.explain(error));
+        }
+    };
 
     let owner = remote.map(|remote| remote.owner).or(owner);
     let container = Container::new(bundle.into(), plan, holder.pid, Process::new(&task.id, "", paths, holds));
@@ -150,9 +172,11 @@ pub async fn bind(
     else {
         bail!("the VM's agent did not say what it was bound to");
     };
+    vm.laps.note("bind");
     // First, as only this VM can now hand on the kept files. It is sent nothing secret.
     vm.call(Call::AttachWritable(AttachWritable { lun, size_mib: vm.sizes().disk_mib })).await?;
     disk.opened(bound.keeps_disk)?;
+    vm.laps.note("writable");
     if let (Some(remote), Some(Choice::OneOff(grant))) = (remote, &selector.choice) {
         vm.confirm_bind(&remote.owner, Policy::open(&remote.owner.credential.domain, grant)?.id()).await?;
         ensure!(
@@ -195,13 +219,19 @@ impl Workload {
     }
 }
 
-fn granted(sealed: &Sealed, plan: &Plan) -> (Selector, Workload) {
-    let stored = Stored {
+fn stored(sealed: &Sealed, plan: &Plan) -> Stored {
+    Stored {
         image: sealed.id.0.into(),
         domain: sealed.domain.0.into(),
         grant: plan.grant.clone().unwrap_or_default(),
-    };
-    (Selector { choice: Some(Choice::Stored(stored)), kept_disk: None }, Workload::sealed(sealed, plan))
+    }
+}
+
+fn granted(sealed: &Sealed, plan: &Plan) -> (Selector, Workload) {
+    (
+        Selector { choice: Some(Choice::Stored(stored(sealed, plan))), kept_disk: None },
+        Workload::sealed(sealed, plan),
+    )
 }
 
 async fn local(
@@ -231,6 +261,7 @@ async fn install(
 ) -> Result<(JoinSet<()>, Persistent)> {
     // Disks first: a host that cannot attach them must not use up one of the grant's binds.
     let disks = vm.attach_disks(workload.disks.clone(), Some(disk)).await?;
+    vm.laps.note("attach");
     let image = Envelope::parse(&workload.manifest)?.digest().to_string();
     let persistent =
         bind(vm, (selector, plan), (disk, disks.writable_lun), Labels { image, ..Labels::default() }, remote)
@@ -242,6 +273,7 @@ async fn install(
         workload.create(vm, create, plan).await
     };
     let created = created.await;
+    vm.laps.note("create");
     if created.is_err() {
         warn_if_failed(persistent.close(vm).await);
     }

@@ -14,6 +14,7 @@ mod create;
 mod exec;
 mod pod;
 mod resources;
+mod size;
 mod supervise;
 
 use std::{
@@ -168,6 +169,9 @@ impl Sandbox {
             container.first.exited().await;
             return Err(error);
         }
+        if container.plan.kind.member().is_none() {
+            shared.vm.report_start();
+        }
         container.first.state.send_replace(State::Running);
         self.events.publish(TaskStart { container_id: id, pid: container.pid, ..Default::default() });
         Ok(container.pid)
@@ -288,11 +292,14 @@ async fn start(container: &Container, Shared { vm, holder, network, disk, .. }: 
     if matches!(container.plan.kind, Kind::Pod(_)) {
         return Ok(());
     }
+    vm.laps.note("engine");
     tokio::time::timeout(NETWORK_TIMEOUT, network.update(vm))
         .await
         .context("the VM's agent does not answer")??;
+    vm.laps.note("network");
     disk.bound(vm).await?;
     vm.call(Call::Start(container.first.id.clone())).await?;
+    vm.laps.note("start");
     disk.started()?;
     if let Some((rows, columns)) = container.plan.console_size.filter(|_| container.first.stdio.terminal) {
         // The process runs, and may even have ended.

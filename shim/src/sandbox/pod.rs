@@ -8,7 +8,7 @@ use containerd_shim_protos::{
     protobuf::{Message, UnknownValueRef},
 };
 use serde::Deserialize;
-use tcx_client::HostIdentity;
+use tcx_client::{HostIdentity, Laps};
 use tcx_proto::{
     agent::{Create, ProcessId, request::Call},
     common::{
@@ -71,7 +71,7 @@ pub async fn sandbox(
     plan: Arc<Plan>,
     pod: &PodPlan,
 ) -> Result<Made> {
-    let host = config.host()?;
+    let (host, laps) = (config.host()?, Laps::default());
     let (owner, selector) = match (Options::of(task)?.local, &plan.grant) {
         (false, Some(grant)) => {
             let stored = Stored { grant: grant.clone(), ..Stored::default() };
@@ -96,8 +96,9 @@ pub async fn sandbox(
     let holder = Holder::spawn(plan.network_namespace.as_deref())?;
     let network = Network::open(&holder.namespace(), &plan)?;
 
-    let vm = Arc::new(Vm::acquire(&host, vm_id, sizes, &pod.cgroup, owner.as_ref()).await?);
+    let vm = Arc::new(Vm::acquire(&host, vm_id, sizes, &pod.cgroup, owner.as_ref(), laps).await?);
     let lun = vm.attach_disks(Vec::new(), Some(&disk)).await?.writable_lun;
+    vm.laps.note("attach");
     let persistent = create::bind(
         &vm,
         (selector, &plan),

@@ -27,6 +27,8 @@ pub struct Sizes {
     pub memory_mib: u32,
     pub vcpus: u32,
     pub disk_mib: u32,
+    /// The guest's memory for its layers and volumes.
+    pub devices_mib: u32,
 }
 
 pub struct Annotations {
@@ -40,7 +42,7 @@ pub struct Annotations {
 }
 
 pub fn read(annotations: &BTreeMap<String, String>) -> Result<Annotations> {
-    let mut sizes = Sizes { memory_mib: 0, vcpus: 0, disk_mib: DEFAULT_DISK_MIB };
+    let mut sizes = Sizes { memory_mib: 0, vcpus: 0, disk_mib: DEFAULT_DISK_MIB, devices_mib: 0 };
     let (mut grant, mut host, mut is_disposable) = (None, None, false);
     let (mut has_host_address, mut network, mut persistent) = (false, Network::default(), Mounts::new());
     for (name, value) in annotations {

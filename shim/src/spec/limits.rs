@@ -15,8 +15,14 @@ const DEFAULT_SHARES: u64 = 1024;
 const MOST_SHARES: u64 = 262_144;
 const DEFAULT_PERIOD: u64 = 100_000;
 
-/// The guest's kernel, its agent, and the bounce buffers that hardware needs. They also take a twelfth of the limit.
-const OVERHEAD_MIB: u64 = 112;
+/// The guest's kernel, its agent, its bounce buffers and one layer. They also take a thirty-second of the limit.
+const OVERHEAD_MIB: u64 = 46;
+/// For the writable disk's tags, or if they need less, for what the agent keeps back from the container.
+const LEAST_SPARE_MIB: u64 = 32;
+/// The kernel's reserves for each further one.
+const LAYER_MIB: u32 = 3;
+const VOLUME_MIB: u32 = 32;
+const VCPU_MIB: u64 = 2;
 const LEAST_VM_MIB: u64 = 192;
 
 /// `limits` after a `docker update`.
@@ -89,12 +95,19 @@ impl Sizes {
     pub fn holding(self, limits: &Limits) -> Self {
         let clamp = |number: u64| number.try_into().unwrap_or(u32::MAX);
         let mib = limits.memory_bytes.div_ceil(1 << 20);
-        let overhead = mib / 12 + OVERHEAD_MIB + u64::from(self.disk_mib) / DISK_PER_MEMORY;
-        let memory_mib = if mib == 0 { 0 } else { LEAST_VM_MIB.max(mib + overhead) };
         let period = if limits.cpu_period == 0 { DEFAULT_PERIOD } else { limits.cpu_period };
+        let vcpus = self.vcpus.max(clamp(limits.cpu_quota.div_ceil(period)));
+        let spare = LEAST_SPARE_MIB.max(u64::from(self.disk_mib) / DISK_PER_MEMORY);
+        let devices = u64::from(self.devices_mib) + VCPU_MIB * u64::from(vcpus.saturating_sub(1));
+        let memory_mib =
+            if mib == 0 { 0 } else { LEAST_VM_MIB.max(mib + mib / 32 + OVERHEAD_MIB + spare + devices) };
+        Self { memory_mib: self.memory_mib.max(clamp(memory_mib)), vcpus, ..self }
+    }
+
+    pub fn with_disks(self, layers: usize, volumes: usize) -> Self {
+        let mib = |count: usize, each: u32| each.saturating_mul(count.try_into().unwrap_or(u32::MAX));
         Self {
-            memory_mib: self.memory_mib.max(clamp(memory_mib)),
-            vcpus: self.vcpus.max(clamp(limits.cpu_quota.div_ceil(period))),
+            devices_mib: mib(layers.saturating_sub(1), LAYER_MIB).saturating_add(mib(volumes, VOLUME_MIB)),
             ..self
         }
     }
@@ -117,7 +130,7 @@ impl Sizes {
 mod tests {
     use super::*;
 
-    const UNSET: Sizes = Sizes { memory_mib: 0, vcpus: 0, disk_mib: 64 };
+    const UNSET: Sizes = Sizes { memory_mib: 0, vcpus: 0, disk_mib: 64, devices_mib: 0 };
 
     fn after(limits: &Limits, json: &str) -> Limits {
         updated(limits.clone(), json.as_bytes()).unwrap()
@@ -144,8 +157,9 @@ mod tests {
     fn a_vm_holds_its_own_limits_and_no_larger() {
         let limits = Limits { memory_bytes: 1200 << 20, cpu_quota: 150_000, ..Limits::default() };
         let sizes = UNSET.holding(&limits);
-        assert_eq!((sizes.memory_mib, sizes.vcpus), (1413, 2));
-        assert_eq!(Sizes { disk_mib: 16384, ..UNSET }.holding(&limits).memory_mib, 1412 + 256);
+        assert_eq!((sizes.memory_mib, sizes.vcpus), (1317, 2));
+        assert_eq!(Sizes { disk_mib: 16384, ..UNSET }.holding(&limits).memory_mib, 1317 + 96);
+        assert_eq!(UNSET.with_disks(5, 2).holding(&limits).memory_mib, 1317 + 12 + 64);
         assert_eq!(UNSET.holding(&Limits::default()), UNSET);
         assert!(sizes.require_room_for(&limits).is_ok());
         for larger in [r#"{"memory":{"limit":9223372036854775807}}"#, r#"{"cpu":{"quota":200001}}"#] {

@@ -205,7 +205,7 @@ mod tests {
         let memory = |limits: u64, annotation, allowed: Option<u64>| {
             let pod =
                 PodPlan { name: String::new(), cgroup: String::new(), memory_bytes: limits << 20, vcpus: 0 };
-            let asked = Sizes { memory_mib: annotation, vcpus: 0, disk_mib: 4096 };
+            let asked = Sizes { memory_mib: annotation, vcpus: 0, disk_mib: 4096, devices_mib: 0 };
             pod.sizes(asked, allowed.map(|mib| mib << 20)).ok().map(|sizes| sizes.memory_mib)
         };
         assert_eq!(memory(100, 0, Some(484)), Some(324));

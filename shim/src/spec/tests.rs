@@ -33,7 +33,7 @@ fn dockers_defaults_ask_for_nothing_special() {
     let ContainerRequest { args, env, capabilities, .. } = plan.request.clone();
     assert_eq!((args.as_slice(), capabilities.len()), (&["sleep".to_owned(), "100".to_owned()][..], 14));
     assert_eq!(plan.request, ContainerRequest { args, env, capabilities, ..ContainerRequest::default() });
-    assert_eq!(plan.sizes, Sizes { memory_mib: 0, vcpus: 0, disk_mib: 4096 });
+    assert_eq!(plan.sizes, Sizes { memory_mib: 0, vcpus: 0, disk_mib: 4096, devices_mib: 0 });
     assert_eq!((plan.hooks.len(), plan.network_namespace, plan.grant), (1, None, None));
     assert!(plan.seccomp.is_some() && plan.etc.hosts.unwrap().ends_with("hosts"));
 }
@@ -88,7 +88,7 @@ fn annotations_size_the_vm_and_name_the_grant() {
     let plan = with("/annotations", annotations).unwrap();
     assert_eq!(
         (plan.sizes, plan.grant.as_deref()),
-        (Sizes { memory_mib: 64, vcpus: 2, disk_mib: 256 }, Some("0123456789ab"))
+        (Sizes { memory_mib: 64, vcpus: 2, disk_mib: 256, devices_mib: 0 }, Some("0123456789ab"))
     );
 }
 

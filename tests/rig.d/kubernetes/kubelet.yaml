@@ -4,6 +4,7 @@ authentication:
   x509: { clientCAFile: /etc/kubernetes/ca.crt }
 tlsCertFile: /etc/kubernetes/rig.crt
 tlsPrivateKeyFile: /etc/kubernetes/rig.key
+staticPodPath: /etc/kubernetes/manifests
 cgroupDriver: cgroupfs
 clusterDomain: cluster.local
 clusterDNS: [10.96.0.10]

@@ -54,6 +54,23 @@ revive() {
     esac
 }
 
+# configure_host LINE...: restarts the Host Service, with these after its usual configuration.
+configure_host() {
+    local file=$TCX_HOST_STATE.toml
+    [[ -e $file.usual ]] || cp "$file" "$file.usual"
+    printf '%s\n' "$@" | cat "$file.usual" - >"$file"
+    kill "$(daemon_pid host)"
+    eventually has_ended "$(daemon_pid host)"
+    revive host
+    eventually has_root_vm host
+}
+
+# pool_has READY: VMs, in all its classes.
+pool_has() { [[ $(tcx-host pool --json | jq '[.classes[].ready] | add') == "$1" ]]; }
+
+# last_start: warm or cold.
+last_start() { tcx-host starts | awk 'END { print $3 }'; }
+
 has_live_restore() { [[ $(docker info --format '{{.LiveRestoreEnabled}}') == "$1" ]]; }
 
 # live_restore true|false

@@ -17,7 +17,10 @@ use tcx_layer::{BLOCK, volume::MIB};
 use tcx_pki::Name;
 use tcx_policy::{User, volumes::Mount};
 
-use crate::linux::writable::{self, open};
+use crate::linux::{
+    checked,
+    writable::{self, open},
+};
 
 /// The blank's tables and journal lie within these. `guest-image/blank-disks` checks that.
 const METADATA_MIB: u64 = 18;
@@ -106,8 +109,4 @@ pub fn bind(mount: &Mount, at: &str, images: Option<Metadata>, user: &User) -> i
     }
     fs::create_dir(at)?;
     Ok(mount_bind(root, at)?)
-}
-
-fn checked(result: libc::c_int) -> io::Result<()> {
-    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
 }

@@ -5,11 +5,12 @@ use std::{
     time::Duration,
 };
 
-use tcx_pki::{BoxPublic, Code, Name, Result, volume::VolumeNote};
+use tcx_client::Deploy;
+use tcx_pki::{BoxPublic, Code, Credential, Name, Result, volume::VolumeNote};
 use tcx_policy::{ContainerRequest, Terms, volumes::Mount};
 use tcx_proto::{
     agent::{Configure, Open, OpenVolume, TakeVolume, request::Call},
-    common::Empty,
+    common::{Empty, selector::Choice},
     deploy::{Delivery, DeliveryRequest, volume::Condition},
 };
 use tcx_transport::ask;
@@ -303,4 +304,19 @@ async fn an_open_that_is_played_again_is_no_rollback() {
         has_event(&scene, "volume-opened", "rollback=none")
             && !has_event(&scene, "volume-opened", "accepted")
     );
+}
+
+#[tokio::test]
+async fn only_a_host_that_could_bind_a_grant_foresees_its_volumes() {
+    let foresee = async |scene: &Scene, caller: &Credential| {
+        let Some(Choice::Stored(stored)) = scene.image.selector(None).choice else { unreachable!() };
+        ask("", Deploy::connect(&scene.world.address, caller).await?.rpc.foresee(stored)).await
+    };
+    let scene = scene(false).await;
+    assert_eq!(foresee(&scene, &scene.host.identity.credential).await.unwrap().volumes, 1);
+    assert_eq!(scene.world.binds(), 0);
+    assert_eq!(foresee(&scene, &scene.alice.credential).await.unwrap_err().code, Code::WrongRole);
+
+    let scene = Scene::with(|terms| terms.hosts = Some(["another".parse().unwrap()].into())).await;
+    assert!(foresee(&scene, &scene.host.identity.credential).await.is_err());
 }

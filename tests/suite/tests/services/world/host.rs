@@ -197,6 +197,7 @@ impl guest_host_server::GuestHost for Relays {
 
     async fn launch(&self, _: Request<Empty>) -> Reply<LaunchData> {
         reply(Ok(LaunchData {
+            is_for_pool: false,
             root: self.domain.der().into(),
             grant: self.pinned_grant.map(|id| id.0.into()).unwrap_or_default(),
         }))
