@@ -1,6 +1,6 @@
 # Each target installs and builds what it needs, and says so.
 
-.PHONY: demo test test-full test-rest test-code test-pods test-machines lint test-rust test-images test-vm test-k8s test-remote critest soak fuzz tcb
+.PHONY: demo test test-full test-rest test-code test-pods test-machines lint test-rust test-images test-vm test-k8s test-remote critest soak bench fuzz tcb
 
 demo:
 	tests/rig scripts/demo
@@ -55,6 +55,9 @@ critest:
 
 soak:
 	tests/rig tests/soak
+
+bench:
+	tests/bench $(ONLY)
 
 fuzz:
 	@scripts/prerequisites g++

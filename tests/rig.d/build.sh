@@ -18,6 +18,7 @@ build_parts() {
     [[ $TCX_RIG_PODS != k8s ]] || add_programs kubernetes
     [[ ${TCX_RIG_NO_TCX:-} == 1 ]] || build_tcx
     [[ -z $TCX_RIG_REMOTE ]] || add_channel_programs
+    [[ ${TCX_RIG_BENCH:-} != 1 ]] || add_bench
 }
 
 # Redis's root, and the examples of channels, for the images of tests/remote.
@@ -40,11 +41,15 @@ add_compose() {
 
 # The PKCS#11 module, and a root with the programs that use it.
 add_pkcs11() {
+    add_pkcs11_module
+    TCX_RIG_PKCS11_ROOT=$(debian pkcs11 essential nginx,curl,openssl,opensc,libengine-pkcs11-openssl,pkcs11-provider)
+    export TCX_RIG_PKCS11_ROOT
+}
+
+add_pkcs11_module() {
     local module
     module=$(as_invoker env CARGO_TARGET_DIR="$RIG_TARGET" "$TCX_CHECKOUT/pkcs11/build")
     add_program "$module"
-    TCX_RIG_PKCS11_ROOT=$(debian pkcs11 essential nginx,curl,openssl,opensc,libengine-pkcs11-openssl,pkcs11-provider)
-    export TCX_RIG_PKCS11_ROOT
 }
 
 # Debian 13 has no H2O.
@@ -52,6 +57,17 @@ add_servers() {
     TCX_RIG_PROGRAMS_ROOT=$(debian programs essential apache2,bzip2,curl,memcached,nginx,openssl,postgresql-17,python3,redis-server)
     TCX_RIG_H2O_ROOT=$(debian programs essential curl,h2o bookworm)
     export TCX_RIG_PROGRAMS_ROOT TCX_RIG_H2O_ROOT
+}
+
+# The programs that are measured and those that load them, and Debian's own kernel and initramfs.
+add_bench() {
+    local programs=(apache2 bzip2 cryptsetup-bin dmsetup fcgiwrap gnuplot-nox iperf3 iproute2 libengine-pkcs11-openssl
+        libmemcached-tools mariadb-{client,server}-core memcached nginx python3 redis-server socat wrk)
+    TCX_RIG_BENCH_ROOT=$(debian bench essential "$(IFS=, && echo "${programs[*]}")")
+    TCX_RIG_STOCK_ROOT=$(debian bench essential initramfs-tools,linux-image-amd64,zstd)
+    export TCX_RIG_BENCH_ROOT TCX_RIG_STOCK_ROOT
+    add_program "$(built_programs)/tcx-load"
+    [[ -e $RIG/bin/libtcx_pkcs11.so ]] || add_pkcs11_module
 }
 
 # add_programs FUNCTION: all in the directory that it prints. They come before Debian's on the rig's PATH.
