@@ -43,11 +43,12 @@ impl Service {
             .inspect_err(|refusal| self.audit_refusal("bind-refused", &root_vm.subject.name, refusal))
     }
 
-    /// A host learns no more than its bind would tell it.
+    /// It is not audited, so it never says why not: that is for a bind.
     pub(crate) fn foresee(&self, session: &Session, stored: Stored) -> Result<Needs> {
         let host = &self.caller(session, Role::Host)?.subject.name;
         let chosen =
-            self.transact(|tables| self.choose_stored(tables, &stored, &standing(tables.host(host)?)?.name))?;
+            self.transact(|tables| self.choose_stored(tables, &stored, &standing(tables.host(host)?)?.name));
+        let chosen = chosen.map_err(|_| refusal!(NoGrant, "this host could not bind that grant now"))?;
         let volumes: usize = chosen.policy.terms().containers.iter().map(|one| one.persistent.len()).sum();
         Ok(Needs { volumes: volumes.try_into().unwrap_or(u32::MAX) })
     }

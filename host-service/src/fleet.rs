@@ -33,6 +33,7 @@ pub struct Fleet {
     dir: PathBuf,
     vms: Mutex<BTreeMap<String, Entry>>,
     boots: Semaphore,
+    making_room: tokio::sync::Mutex<()>,
     /// How many guests the processor can encrypt, if that is known.
     keys: Option<u64>,
     pub pool: Pool,
@@ -54,8 +55,16 @@ impl Fleet {
             Semaphore::new(BOOTS_PER_CORE * std::thread::available_parallelism().map_or(1, usize::from));
         let keys = Machine::this().guest_capacity(host.processor.platform());
         let pool = Pool::new(host.clone());
-        let fleet =
-            Arc::new(Self { host, dir, vms: Mutex::default(), boots, keys, pool, starts: Starts::default() });
+        let fleet = Arc::new(Self {
+            host,
+            dir,
+            vms: Mutex::default(),
+            boots,
+            making_room: Default::default(),
+            keys,
+            pool,
+            starts: Starts::default(),
+        });
         for entry in fs::read_dir(&fleet.dir).during("list its VMs")? {
             if let Some(vm) = Vm::adopt(fleet.host.clone(), entry.during("list its VMs")?.path()).await {
                 tracing::info!("VM {} was adopted", vm.record().id);
@@ -87,8 +96,10 @@ impl Fleet {
         let _refills_wait = self.pool.hold_refills();
         let _turn = self.boots.acquire().await.during("wait for its turn to boot a VM")?;
         // Each VM takes one of the processor's keys, which a VM of the pool must first give up.
+        let making_room = self.making_room.lock().await;
         while !self.has_room_for(self.live().len() + self.pool.len() + 1) && self.pool.drop_one().await {}
         let vm = self.find_or_launch(wanted, admit)?;
+        drop(making_room);
         let mut guard = StopUnlessKept(Some(vm.clone()));
         let outcome = tokio::select! {
             biased;

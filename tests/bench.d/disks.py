@@ -14,7 +14,7 @@ MEGABYTES = (MIB << 20) / 1e6
 CRYPTSETUP = """printf key >key
     cryptsetup luksFormat -q --cipher aes-xts-plain64 --key-size 512 --integrity hmac-sha256 \
         --sector-size 4096 --pbkdf pbkdf2 --pbkdf-force-iterations 1000 /dev/vdc key
-    cryptsetup open --key-file key /dev/vdc luks
+    cryptsetup open --integrity-no-journal --key-file key /dev/vdc luks
     dd if=/dev/mapper/layer of=/dev/mapper/luks bs=1M conv=fsync"""
 
 

@@ -1,6 +1,7 @@
 """The memory and the disk that a container costs its host."""
 
 import os
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -15,7 +16,7 @@ FILL = f"""test $(cat /sys/fs/cgroup/memory.max) = {LIMIT_MIB << 20} &&
 
 
 def mib(path: str | Path, field: str) -> float:
-    return int(rig.find(rf"(?m)^{field}: +(\d+) kB", Path(path).read_text())) / 1024
+    return int(rig.find(rf"(?m)^{field}:\s+(\d+) kB", Path(path).read_text())) / 1024
 
 
 def processes() -> dict[int, float]:
@@ -42,15 +43,19 @@ def idle() -> tuple[str, ...]:
 
 
 def logged(container: str, word: str) -> None:
-    """Waits until it has printed the word, and fails if it ends instead."""
-    rig.shell(f"grep -qm 1 {word} <(docker logs --follow {container})")
+    def has_ended() -> bool:
+        return container not in rig.run("docker", "ps", "--quiet", "--no-trunc")
+
+    rig.until(word, lambda: word in rig.run("docker", "logs", container) or has_ended())
+    if has_ended():
+        raise rig.Failure(f"the container ended before it was {word}")
 
 
 def memory_mib() -> Figure:
     arguments = rig.granted(
         rig.sealed_image(5), "--logs", "host", "--", "sh", "-c", FILL
     )
-    parts: dict[str, list[float]] = {"guest, MiB": [], "shim and helpers, MiB": []}
+    parts: dict[str, list[float]] = defaultdict(list)
 
     def measure() -> float:
         before = processes()
@@ -63,6 +68,9 @@ def memory_mib() -> Figure:
         guest = int(rig.qemu_option("-m").removesuffix("M")) - LIMIT_MIB
         parts["guest, MiB"].append(guest)
         parts["shim and helpers, MiB"].append(helpers)
+        parts["not counted: QEMU's own, MiB"].append(
+            mib(f"/proc/{qemu}/status", "RssAnon")
+        )
         rig.remove_containers()
         return guest + helpers
 

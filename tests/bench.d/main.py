@@ -71,6 +71,7 @@ def main() -> int:
         print(f"tcx: measuring {name}", file=sys.stderr, flush=True)
         try:
             figures[name] = BENCHMARKS[name]()
+            print(f"tcx: {name} is {report.short(figures[name].value)}", file=sys.stderr)
         except (rig.Failure, OSError):
             traceback.print_exc()
         rig.remove_containers()

@@ -29,7 +29,9 @@ def qemu(kernel: Path, root: str, options: str) -> list[str]:
         -machine {machine} -cpu {rig.qemu_option("-cpu")} -accel {accelerator} -m {MEMORY}
         -object memory-backend-memfd,id=ram,size={MEMORY},share=on
         -device isa-debug-exit,iobase=0xf4,iosize=4 -kernel {kernel}"""
-    line = f"root=/dev/vda ro init=/init no_timer_check {options}"
+    line = (
+        f"root=/dev/vda ro init=/init no_timer_check rcupdate.rcu_expedited=1 {options}"
+    )
     return [*fixed.split(), "-append", line, *disk(root, "readonly=on")]
 
 

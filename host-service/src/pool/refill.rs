@@ -121,7 +121,8 @@ async fn boot(fleet: &Fleet, size: Size) -> Result<()> {
         .await
     };
     let _ = knock.await;
-    Ok(())
+    // One that has ended by now is a failure, unless a start had taken it.
+    if vm.record().is_in_pool() { vm.booted().await } else { Ok(()) }
 }
 
 impl Pool {

@@ -272,7 +272,8 @@ impl Vm {
 
     async fn wait_in_pool(&self, processes: &Processes) -> Result<()> {
         let usual = rustix::process::getpriority_process(None).during("read its own priority")?;
-        processes.set_niceness(NICEST)?;
+        // If there is no way back, it fails now, and not after a whole boot.
+        [NICEST, usual, NICEST].into_iter().try_for_each(|niceness| processes.set_niceness(niceness))?;
         self.booted().await?;
         processes.set_niceness(usual)?;
         self.claimed().await;

@@ -1,10 +1,9 @@
 //! Creating a container that has a VM to itself: acquire, attach, bind.
 
-use std::{path::Path, pin::pin, sync::Arc};
+use std::{path::Path, sync::Arc};
 
 use anyhow::{Context, Result, bail, ensure};
 use containerd_shim_protos::api::CreateTaskRequest;
-use futures_util::future::try_maybe_done;
 use serde_json::json;
 use tcx_client::{HostIdentity, Identity, Laps};
 use tcx_pki::Envelope;
@@ -99,33 +98,22 @@ pub async fn alone(vm_id: &str, config: &Config, task: &CreateTaskRequest, plan:
         "ociVersion": "1.1.0", "id": task.id, "status": "creating", "pid": holder.pid, "bundle": bundle, "annotations": plan.annotations,
     });
     let caller = remote.as_ref().map(|remote| &remote.owner).or(owner.as_ref());
-    // The hooks give the namespace its network. They may outlast the wait for a VM of the pool.
-    let its_plan = plan.clone();
-    let mut hooks = pin!(try_maybe_done(hooks::run(&its_plan.hooks, &state)));
-    let acquire = async { tokio::try_join!(Vm::acquire(&host, vm_id, sizes, "", caller, laps), workload) };
-    let (vm, workload) = tokio::select! {
-        Err(error) = hooks.as_mut() => return Err(error),
-        acquired = acquire => acquired?,
-    };
+    // A hook that fails must not use up one of the grant's binds.
+    let (vm, workload, ()) = tokio::try_join!(
+        Vm::acquire(&host, vm_id, sizes, "", caller, laps),
+        workload,
+        hooks::run(&plan.hooks, &state)
+    )?;
     let vm = Arc::new(vm);
     vm.laps.note("image");
+    let install = install(&vm, &task.id, workload, &plan, &disk, shares, remote.as_ref());
     let wire = async {
-        hooks.await?;
         // Another's namespace is left alone until there is a container to give it back.
         if plan.network_namespace.is_none() {
             network.wire_early(&vm).await;
         }
-        anyhow::Ok(())
     };
-    let installed =
-        match tokio::join!(install(&vm, &task.id, workload, &plan, &disk, shares, remote.as_ref()), wire) {
-            (Ok((_, persistent)), Err(error)) => {
-                warn_if_failed(persistent.close(&vm).await);
-                Err(error)
-            }
-            (installed, _) => installed,
-        };
-    let (shares, persistent) = match installed {
+    let (shares, persistent) = match tokio::join!(install, wire).0 {
         Ok(installed) => installed,
         Err(error) => {
             // The files of an earlier run are this VM's to hand on.

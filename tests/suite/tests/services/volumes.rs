@@ -318,5 +318,9 @@ async fn only_a_host_that_could_bind_a_grant_foresees_its_volumes() {
     assert_eq!(foresee(&scene, &scene.alice.credential).await.unwrap_err().code, Code::WrongRole);
 
     let scene = Scene::with(|terms| terms.hosts = Some(["another".parse().unwrap()].into())).await;
-    assert!(foresee(&scene, &scene.host.identity.credential).await.is_err());
+    refused(
+        foresee(&scene, &scene.host.identity.credential).await,
+        Code::NoGrant,
+        "could not bind that grant",
+    );
 }
