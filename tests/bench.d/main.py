@@ -6,6 +6,7 @@ import sys
 import tempfile
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 import disks
@@ -71,11 +72,16 @@ def main() -> int:
         print(f"tcx: measuring {name}", file=sys.stderr, flush=True)
         try:
             figures[name] = BENCHMARKS[name]()
-            print(f"tcx: {name} is {report.short(figures[name].value)}", file=sys.stderr)
+            print(
+                f"tcx: {name} is {report.short(figures[name].value)}", file=sys.stderr
+            )
         except (rig.Failure, OSError):
             traceback.print_exc()
-        rig.remove_containers()
-    report.write(figures, arguments.out)
+        # A later failure must not cost the figures so far.
+        report.save(figures, arguments.out)
+        with suppress(rig.Failure):
+            rig.remove_containers()
+    report.show(figures, arguments.out)
     # A missed target is a result. A benchmark that gave no figure is a failure.
     if failed := set(wanted) - set(figures):
         print(f"tcx: these gave no figure: {' '.join(sorted(failed))}", file=sys.stderr)

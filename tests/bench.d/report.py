@@ -25,12 +25,15 @@ e
 GREEN, RED = 0x1A7F37, 0xCF222E
 
 
-def write(figures: dict[str, Figure], out: Path) -> None:
+def save(figures: dict[str, Figure], out: Path) -> None:
     data = {
         name: asdict(figure) | {"met": figure.is_met()}
         for name, figure in figures.items()
     }
     (out / "bench.json").write_text(json.dumps(data, indent=2) + "\n")
+
+
+def show(figures: dict[str, Figure], out: Path) -> None:
     print(f"\n{machine()}\n\n| Name | Median | Spread | Target | From the medians of |")
     print("| --- | --- | --- | --- | --- |")
     for name, figure in figures.items():

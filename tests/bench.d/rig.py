@@ -117,8 +117,8 @@ def detached(*arguments: str) -> str:
 
 
 def remove_containers() -> None:
-    if containers := run("docker", "ps", "--all", "--quiet").split():
-        run("docker", "rm", "--force", *containers)
+    """A few at a time, as each closes its disk, and Docker waits only so long for that."""
+    shell("docker ps --all --quiet | xargs -r -n $(($(nproc) * 2)) docker rm --force")
 
 
 def pool_is_full() -> bool:

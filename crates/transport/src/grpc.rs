@@ -42,7 +42,6 @@ pub async fn channel(io: impl Io) -> Result<Channel> {
     Endpoint::from_static("http://tcx")
         .initial_stream_window_size(WINDOW)
         .initial_connection_window_size(2 * WINDOW)
-        .max_frame_size(MAX_FRAME)
         .connect_with_connector(connector)
         .await
         .map_err(|e| refusal!(Unavailable, "the connection failed: {e}"))
