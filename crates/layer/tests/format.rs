@@ -143,7 +143,7 @@ fn a_writable_disk_has_room_for_every_block_and_tag() {
             "w-integrity rw 135168 integrity /dev/sdb 0 28 D 3 journal_sectors:256 meta_device:/dev/ram0 block_size:4096".into(),
             format!("w-store rw 135168 crypt capi:gcm(aes)-random {} 0 /dev/mapper/w-integrity 0 2 integrity:28:aead sector_size:4096", "1f".repeat(32)),
             "w-zero ro 131072 zero ".into(),
-            "w rw 131072 snapshot /dev/mapper/w-zero /dev/mapper/w-store P 8".into(),
+            "w rw 131072 snapshot /dev/mapper/w-zero /dev/mapper/w-store P 64".into(),
         ]
     );
     for bytes in WRITABLE_SIZES_MIB.map(|size| u64::from(size) << 20) {
