@@ -100,9 +100,10 @@ test_a_full_writable_disk_gives_enospc() {
 # Each of the three could fill the bounce buffers by itself.
 full_disks_network_and_streams_all_go_on_at_once() {
     local id writers=() number
-    id=$(docker run -d --runtime tcx --cpus 2 busybox sh -c 'nc -ll -p 80 -e cat /dev/zero')
+    id=$(docker run -d --runtime tcx --cpus 2 busybox sh -c 'head -c 30000000 /dev/zero >/dev/shm/file; exec httpd -f -h /dev/shm')
+    eventually curl --silent --fail --head "$(address_of "$id")/file"
     for number in 1 2 3 4 5 6 7 8; do
-        eventually socat -u "tcp:$(address_of "$id"):80,readbytes=30000000" "create:network$number" &
+        curl --silent --fail --max-time 300 --output "network$number" "$(address_of "$id")/file" &
         writers+=($!)
     done
     docker exec "$id" sh -c 'for n in 1 2 3 4; do dd if=/dev/zero of=/file$n bs=1M count=16 conv=fsync & done; wait' &

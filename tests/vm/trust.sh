@@ -42,7 +42,7 @@ test_too_little_memory() {
     have_image
     # A menu would wait, and the message would be a time-out's.
     refused_without_keys "could not start the kernel: the VM has too little memory" \
-        --annotation io.katacontainers.config.hypervisor.default_memory=64 "$IMAGE"
+        --annotation io.katacontainers.config.hypervisor.default_memory=48 "$IMAGE"
 }
 
 test_a_changed_block_in_the_root() {
