@@ -97,7 +97,7 @@ impl Fleet {
         let _turn = self.boots.acquire().await.during("wait for its turn to boot a VM")?;
         // Each VM takes one of the processor's keys, which a VM of the pool must first give up.
         let making_room = self.making_room.lock().await;
-        while !self.has_room_for(self.live().len() + self.pool.len() + 1) && self.pool.drop_one().await {}
+        while self.require_room_beside_pool(self.live().len()).is_err() && self.pool.drop_one().await {}
         let vm = self.find_or_launch(wanted, admit)?;
         drop(making_room);
         let mut guard = StopUnlessKept(Some(vm.clone()));
@@ -175,14 +175,15 @@ impl Fleet {
     /// Boots a VM for the pool, if the host has room for one more.
     pub fn launch_for_pool(&self, size: Size) -> Result<Arc<Vm>> {
         let (vms, record) = (self.lock(), Record::for_pool(&self.host, size));
-        quota::require_capacity(&self.host.config, self.keys, live(&vms).count() + self.pool.len() + 1)?;
+        self.require_room_beside_pool(live(&vms).count())?;
         let vm = Vm::launch(self.host.clone(), self.dir.join(&record.id), record);
         self.pool.add(vm.clone());
         Ok(vm)
     }
 
-    fn has_room_for(&self, count: usize) -> bool {
-        quota::require_capacity(&self.host.config, self.keys, count).is_ok()
+    /// For one VM more than the pool's and those that are `live`.
+    fn require_room_beside_pool(&self, live: usize) -> Result<()> {
+        quota::require_capacity(&self.host.config, self.keys, live + self.pool.len() + 1)
     }
 
     fn take_from_pool(
@@ -238,8 +239,7 @@ impl Fleet {
     }
 
     async fn end(&self, vm: &Arc<Vm>) {
-        vm.stop();
-        vm.ended().await;
+        vm.end().await;
         self.lock().retain(|_, other| !Arc::ptr_eq(&other.vm, vm));
     }
 

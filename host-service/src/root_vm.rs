@@ -102,8 +102,7 @@ pub async fn keep_alive(host: &Arc<Host>, shutdown: impl Future<Output = ()>) {
             () = follow(&host.root_vm, &vm) => {}
             never = watchdog::guard(&vm, &host.config.run_dir) => match never {},
             () = &mut shutdown => {
-                vm.stop();
-                vm.ended().await;
+                vm.end().await;
                 return;
             }
         }

@@ -132,9 +132,5 @@ impl Pool {
 }
 
 async fn end(vms: impl IntoIterator<Item = Arc<Vm>>) {
-    join_all(vms.into_iter().map(|vm| async move {
-        vm.stop();
-        vm.ended().await
-    }))
-    .await;
+    join_all(vms.into_iter().map(|vm| async move { vm.end().await })).await;
 }

@@ -180,6 +180,12 @@ impl Vm {
         self.stop.notify_one();
     }
 
+    /// Stops it, and waits until nothing of it is left.
+    pub async fn end(&self) {
+        self.stop();
+        self.ended().await;
+    }
+
     pub fn renew(&self) {
         self.renewed.notify_one();
     }

@@ -33,8 +33,7 @@ pub async fn convert(
     root: PathBuf,
     secret: Option<OwnerSecret>,
 ) -> Result<Vec<Converted>> {
-    let mountinfo = fs::read("/proc/self/mountinfo").context("cannot list the mounts")?;
-    let sources = sources(Overlay::at(&root, &mountinfo), root)?;
+    let sources = mounted_sources(root)?;
     let cache = Arc::new(Cache::sealing(&cache_dir, secret.clone())?);
     // The bundle is in memory, and containerd links a directory on disk into it.
     let scratch = Some(bundle.join("work")).filter(|work| work.is_dir()).unwrap_or(bundle);
@@ -64,8 +63,12 @@ pub async fn convert(
 
 /// How many layers [`convert`] would give.
 pub fn count_layers(root: &Path) -> Result<usize> {
+    Ok(mounted_sources(root.into())?.len())
+}
+
+fn mounted_sources(root: PathBuf) -> Result<Vec<Source>> {
     let mountinfo = fs::read("/proc/self/mountinfo").context("cannot list the mounts")?;
-    Ok(sources(Overlay::at(root, &mountinfo), root.into())?.len())
+    sources(Overlay::at(&root, &mountinfo), root)
 }
 
 fn sources(overlay: Option<Overlay>, root: PathBuf) -> Result<Vec<Source>> {
