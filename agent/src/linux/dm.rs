@@ -32,35 +32,40 @@ const SUSPEND: u32 = 1 << 1;
 const SECURE_DATA: u32 = 1 << 15;
 
 #[derive(Clone, Copy)]
-enum Command {
+enum Command<'a> {
     Create,
     Remove,
     Suspend,
     Resume,
-    Load,
+    Load(&'a Table),
 }
 
 /// Creates the devices in order, each with its node. On failure none is left.
 pub fn create(tables: &[Table]) -> io::Result<()> {
     let control = control()?;
     let result = tables.iter().try_for_each(|table| {
-        let device = call(&control, Command::Create, table)?;
-        call(&control, Command::Load, table)?;
-        call(&control, Command::Resume, table)?;
+        let device = call(&control, Command::Create, &table.name)?;
+        call(&control, Command::Load(table), &table.name)?;
+        call(&control, Command::Resume, &table.name)?;
         Ok(mknodat(CWD, table.path(), FileType::BlockDevice, Mode::RUSR | Mode::WUSR, device)?)
     });
     if result.is_err() {
-        let _ = remove(tables);
+        let _ = remove(&names(tables));
     }
     result
 }
 
+/// All that [`remove`] needs, so that no table's key has to be kept.
+pub fn names(tables: &[Table]) -> Vec<String> {
+    tables.iter().map(|table| table.name.clone()).collect()
+}
+
 /// Removes those of the devices that exist and are not in use. It fails unless that is all of them.
-pub fn remove(tables: &[Table]) -> io::Result<()> {
+pub fn remove(names: &[String]) -> io::Result<()> {
     let (control, mut outcome) = (control()?, Ok(()));
-    for table in tables.iter().rev() {
-        outcome =
-            outcome.and(call(&control, Command::Remove, table).and_then(|_| fs::remove_file(table.path())));
+    for name in names.iter().rev() {
+        outcome = outcome
+            .and(call(&control, Command::Remove, name).and_then(|_| fs::remove_file(Table::path_of(name))));
     }
     outcome
 }
@@ -68,8 +73,8 @@ pub fn remove(tables: &[Table]) -> io::Result<()> {
 /// Has dm-integrity write its journal's blocks to their places, which it does when it is suspended.
 pub fn drain(table: &Table) -> io::Result<()> {
     let control = control()?;
-    call(&control, Command::Suspend, table)?;
-    call(&control, Command::Resume, table).map(drop)
+    call(&control, Command::Suspend, &table.name)?;
+    call(&control, Command::Resume, &table.name).map(drop)
 }
 
 fn control() -> io::Result<File> {
@@ -77,13 +82,13 @@ fn control() -> io::Result<File> {
 }
 
 /// Gives the device's number.
-fn call(control: &File, command: Command, table: &Table) -> io::Result<u64> {
-    let mut buffer = encode(command, table)?;
+fn call(control: &File, command: Command<'_>, name: &str) -> io::Result<u64> {
+    let mut buffer = encode(command, name)?;
     let number = match command {
         Command::Create => 3,
         Command::Remove => 4,
         Command::Suspend | Command::Resume => 6,
-        Command::Load => 9,
+        Command::Load(_) => 9,
     };
     // _IOWR(0xfd, number, struct dm_ioctl)
     let request = 3 << 30 | (HEADER as libc::c_ulong) << 16 | 0xfd << 8 | number;
@@ -94,13 +99,12 @@ fn call(control: &File, command: Command, table: &Table) -> io::Result<u64> {
     Ok(buffer[DEVICE..].first_chunk().copied().map_or(0, u64::from_ne_bytes))
 }
 
-fn encode(command: Command, table: &Table) -> io::Result<Zeroizing<Vec<u8>>> {
-    let loads = matches!(command, Command::Load);
+fn encode(command: Command<'_>, name: &str) -> io::Result<Zeroizing<Vec<u8>>> {
+    let table = if let Command::Load(table) = command { Some(table) } else { None };
     let size =
-        if loads { (HEADER + TARGET + table.parameters.len() + 1).next_multiple_of(8) } else { HEADER };
-    let (Ok(data_size), true) =
-        (u32::try_from(size), table.name.len() < NAME.len() && table.target.len() < TARGET - TYPE)
-    else {
+        table.map_or(HEADER, |table| (HEADER + TARGET + table.parameters.len() + 1).next_multiple_of(8));
+    let fits = name.len() < NAME.len() && table.is_none_or(|table| table.target.len() < TARGET - TYPE);
+    let (Ok(data_size), true) = (u32::try_from(size), fits) else {
         return Err(io::ErrorKind::InvalidInput.into());
     };
     let mut buffer = Zeroizing::new(vec![0; size]);
@@ -108,10 +112,14 @@ fn encode(command: Command, table: &Table) -> io::Result<Zeroizing<Vec<u8>>> {
     put(0, &INTERFACE_MAJOR.to_ne_bytes());
     put(DATA_SIZE, &data_size.to_ne_bytes());
     put(DATA_START, &(HEADER as u32).to_ne_bytes());
-    let suspend = if matches!(command, Command::Suspend) { SUSPEND } else { 0 };
-    put(FLAGS, &(SECURE_DATA | suspend | if table.read_only { READ_ONLY } else { 0 }).to_ne_bytes());
-    put(NAME.start, table.name.as_bytes());
-    if loads {
+    let mode = match command {
+        Command::Suspend => SUSPEND,
+        Command::Load(table) if table.read_only => READ_ONLY,
+        _ => 0,
+    };
+    put(FLAGS, &(SECURE_DATA | mode).to_ne_bytes());
+    put(NAME.start, name.as_bytes());
+    if let Some(table) = table {
         put(TARGET_COUNT, &1u32.to_ne_bytes());
         put(HEADER + LENGTH, &table.sectors.to_ne_bytes());
         put(HEADER + TYPE, table.target.as_bytes());

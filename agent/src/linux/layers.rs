@@ -10,8 +10,9 @@ use super::{blocking, disks, dm};
 use crate::Image;
 
 /// The layers that are mounted, each at `/run/layers/INDEX`. Containers share them.
+/// With each are its devices' names.
 #[derive(Default)]
-pub struct Layers(Vec<(Layer, Vec<Table>)>);
+pub struct Layers(Vec<(Layer, Vec<String>)>);
 
 impl Layers {
     /// Mounts what is not mounted yet, and gives the directories, topmost first.
@@ -28,8 +29,8 @@ impl Layers {
                 let tables =
                     layer.tables(&format!("layer{index}"), &disks::find(*lun).await?, key.as_ref())?;
                 let (at, digest) = (directory.clone(), layer.digest.short());
-                let tables = blocking(move || {
-                    mount_layer(&tables, &at).map(|()| tables).map_err(|e| {
+                let devices = blocking(move || {
+                    mount_layer(&tables, &at).map(|()| dm::names(&tables)).map_err(|e| {
                         refusal!(
                             BadLayer,
                             "the host's disk for layer {} ({digest}) is not that layer: it was changed, or the layers were reordered ({e}); pull the image again",
@@ -38,7 +39,7 @@ impl Layers {
                     })
                 })
                 .await?;
-                self.0.push((layer.clone(), tables));
+                self.0.push((layer.clone(), devices));
             }
             directories.retain(|lower| *lower != directory);
             directories.insert(0, directory);
@@ -48,9 +49,9 @@ impl Layers {
 
     /// No container may be using them.
     pub fn dismantle(self) -> io::Result<()> {
-        self.0.iter().enumerate().try_for_each(|(index, (_, tables))| {
+        self.0.iter().enumerate().try_for_each(|(index, (_, devices))| {
             unmount(directory(index), UnmountFlags::empty())?;
-            dm::remove(tables)
+            dm::remove(devices)
         })
     }
 }
@@ -64,5 +65,5 @@ fn mount_layer(tables: &[Table], directory: &str) -> io::Result<()> {
     fs::create_dir_all(directory)?;
     dm::create(tables)?;
     Ok(mount(device, directory, "erofs", MountFlags::RDONLY, None)
-        .inspect_err(|_| drop(dm::remove(tables)))?)
+        .inspect_err(|_| drop(dm::remove(&dm::names(tables))))?)
 }

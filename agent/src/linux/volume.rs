@@ -129,7 +129,7 @@ impl Devices {
             guard.sync_all().map(|()| digest)
         };
         let found = read();
-        let _ = dm::remove(&blind);
+        let _ = dm::remove(&dm::names(&blind));
         let found = found.doing("read a volume's tags")?;
         match self.given.expected {
             State::New => {}
@@ -181,7 +181,7 @@ impl Devices {
         let tables = Stack { bytes, ..self.stack.clone() }.above_guard(data_disk, &self.given.key, false);
         dm::create(&tables)?;
         let tried = ext4::try_out(&tables[2].path(), &self.given.name);
-        let _ = dm::remove(&tables);
+        let _ = dm::remove(&dm::names(&tables));
         tried
     }
 
@@ -214,9 +214,9 @@ impl Drop for Devices {
         if self.root.take().is_some() {
             ext4::unmount(&self.given.name);
         }
-        let _ = dm::remove(&self.above);
-        let _ = dm::remove(&[self.stack.guard()]);
-        let _ = dm::remove(&self.below);
+        let _ = dm::remove(&dm::names(&self.above));
+        let _ = dm::remove(&dm::names(&[self.stack.guard()]));
+        let _ = dm::remove(&dm::names(&self.below));
     }
 }
 

@@ -37,7 +37,8 @@ pub struct Writable {
     disk: File,
     pub bytes: u64,
     key: Secret,
-    tables: Vec<Table>,
+    /// Their names, lowest first.
+    devices: Vec<String>,
     /// Open since the mount, so that it hears of every failed write.
     root: File,
 }
@@ -61,7 +62,7 @@ impl Writable {
             }),
             None => mounted.doing("set up its writable disk"),
         }?;
-        Ok(Self { disk, bytes, key, tables, root })
+        Ok(Self { disk, bytes, key, devices: dm::names(&tables), root })
     }
 
     /// A write that the host fails would cost the whole disk. With this, the file system refuses it first.
@@ -83,7 +84,7 @@ impl Writable {
     /// After this nothing can write to the disk. It fails if any write ever did.
     pub fn close(&self, vm: Digest, secret: &Secret) -> io::Result<()> {
         freeze(&self.root)?;
-        File::open(self.tables[0].path())?.sync_all()?;
+        File::open(Table::path_of(&self.devices[0]))?.sync_all()?;
         let (tags, tag_bytes) = self.save_tags()?;
         let block = Closed { key: self.key.clone(), tags, tag_bytes }.seal(self.bytes, vm, secret);
         write_last_block(&self.disk, self.bytes, &block)
@@ -96,7 +97,7 @@ impl Writable {
         drop(self.root);
         unmount(DIRECTORY, UnmountFlags::empty())?;
         fs::remove_dir(DIRECTORY)?;
-        dm::remove(&self.tables)?;
+        dm::remove(&self.devices)?;
         let (tags, range) = (open(TAGS)?, [0, writable_tag_bytes(self.bytes)]);
         // SAFETY: BLKDISCARD reads two u64s, which outlive the call.
         checked(unsafe { libc::ioctl(tags.as_raw_fd(), BLKDISCARD, &raw const range) })

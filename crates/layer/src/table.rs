@@ -63,7 +63,12 @@ impl Layer {
 impl Table {
     /// Where later tables expect this device's node.
     pub fn path(&self) -> String {
-        format!("/dev/mapper/{}", self.name)
+        Self::path_of(&self.name)
+    }
+
+    /// The same, of the device that has this name.
+    pub fn path_of(name: &str) -> String {
+        format!("/dev/mapper/{name}")
     }
 
     pub(crate) fn read_only(name: String, sectors: u64, target: &'static str, parameters: String) -> Self {
