@@ -5,6 +5,7 @@ mod convert;
 pub mod dns;
 pub mod exit;
 pub mod ports;
+pub mod sizes;
 mod status;
 mod version;
 

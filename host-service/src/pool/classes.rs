@@ -2,15 +2,13 @@
 
 use serde::Deserialize;
 use tcx_pki::{Result, require};
+use tcx_proto::sizes::LEAST_VM_MIB;
 
 use crate::{
     config::Config,
     fleet::{check_size, total_mib},
     vm::Size,
 };
-
-/// The least that a container's VM ever asks for.
-const LEAST_MIB: u32 = 192;
 
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -40,9 +38,9 @@ impl Config {
     pub fn check_pool(&self) -> Result<()> {
         for (number, (size, _)) in self.pool_sizes().enumerate() {
             require!(
-                size.vcpus > 0 && size.memory_mib >= LEAST_MIB,
+                size.vcpus > 0 && size.memory_mib >= LEAST_VM_MIB,
                 Malformed,
-                "a VM of the pool needs at least 1 of vcpus and {LEAST_MIB} of memory_mib"
+                "a VM of the pool needs at least 1 of vcpus and {LEAST_VM_MIB} of memory_mib"
             );
             check_size(size).map_err(|e| e.context("pool"))?;
             require!(

@@ -7,14 +7,13 @@ use std::{fs, io::ErrorKind, path::PathBuf};
 use serde::Deserialize;
 use serde_json::json;
 use tcx_pki::{Result, require};
+use tcx_proto::sizes::BESIDE_VM_MIB;
 
 use crate::{config::Config, error::During};
 
 const FILE: &str = "tcx-pool.json";
 /// The kubelet passes over names that begin with a dot.
 const DRAFT: &str = ".tcx-pool.json";
-/// For each VM's QEMU and helpers, as in the runtime classes' overhead.
-const BESIDE_MIB: u64 = 160;
 
 /// `[kubelet]` in the configuration.
 #[derive(Debug, Deserialize)]
@@ -35,7 +34,8 @@ impl Kubelet {
 /// The pod outlasts the service, so that no other takes the pool's memory during a restart.
 pub fn reserve(config: &Config) -> Result<()> {
     let Some(Kubelet { static_pods, pause_image }) = &config.kubelet else { return Ok(()) };
-    let (mib, path, draft) = (config.pool_mib(BESIDE_MIB), static_pods.join(FILE), static_pods.join(DRAFT));
+    let (mib, path, draft) =
+        (config.pool_mib(BESIDE_VM_MIB), static_pods.join(FILE), static_pods.join(DRAFT));
     let pod = json!({
         "apiVersion": "v1", "kind": "Pod", "metadata": {"name": "tcx-pool", "namespace": "kube-system"},
         "spec": {

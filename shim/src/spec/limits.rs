@@ -3,6 +3,7 @@
 use anyhow::{Context, Result, bail, ensure};
 use tcx_layer::DISK_PER_MEMORY;
 use tcx_proto::agent::Limits;
+use tcx_proto::sizes::LEAST_VM_MIB;
 
 use super::{
     annotations::{MEMORY, Sizes, VCPUS},
@@ -23,7 +24,6 @@ const LEAST_SPARE_MIB: u64 = 32;
 const LAYER_MIB: u32 = 3;
 const VOLUME_MIB: u32 = 32;
 const VCPU_MIB: u64 = 2;
-const LEAST_VM_MIB: u64 = 192;
 
 /// `limits` after a `docker update`.
 pub fn updated(limits: Limits, resources_json: &[u8]) -> Result<Limits> {
@@ -99,8 +99,11 @@ impl Sizes {
         let vcpus = self.vcpus.max(clamp(limits.cpu_quota.div_ceil(period)));
         let spare = LEAST_SPARE_MIB.max(u64::from(self.disk_mib) / DISK_PER_MEMORY);
         let devices = u64::from(self.devices_mib) + VCPU_MIB * u64::from(vcpus.saturating_sub(1));
-        let memory_mib =
-            if mib == 0 { 0 } else { LEAST_VM_MIB.max(mib + mib / 32 + OVERHEAD_MIB + spare + devices) };
+        let memory_mib = if mib == 0 {
+            0
+        } else {
+            u64::from(LEAST_VM_MIB).max(mib + mib / 32 + OVERHEAD_MIB + spare + devices)
+        };
         Self { memory_mib: self.memory_mib.max(clamp(memory_mib)), vcpus, ..self }
     }
 

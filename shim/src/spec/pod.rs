@@ -8,6 +8,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use tcx_pki::{Digest, Name};
 use tcx_policy::pod::{Member, MemberRequest};
+use tcx_proto::sizes::BESIDE_VM_MIB;
 
 use super::{
     Sizes,
@@ -17,10 +18,8 @@ use crate::volumes::Volume;
 
 const CRI: &str = "io.kubernetes.cri.";
 
-/// What a pod's VM has beyond its containers' limits.
+/// What a pod's VM has beyond its containers' limits. With [`BESIDE_VM_MIB`], it is the RuntimeClass's overhead.
 const GUEST_MIB: u64 = 224;
-/// What QEMU and its helpers need beyond that. The two make the RuntimeClass's overhead.
-const HOST_MIB: u64 = 160;
 /// For all the containers that have no limit.
 const UNLIMITED_MIB: u64 = 512;
 
@@ -110,9 +109,9 @@ impl PodPlan {
         };
         let allowed_mib = allowed.map_or(u64::MAX, |bytes| bytes.div_ceil(1 << 20));
         ensure!(
-            memory_mib + HOST_MIB <= allowed_mib,
-            "the pod may use {allowed_mib} MiB, and its VM of {memory_mib} MiB needs {HOST_MIB} more; give the RuntimeClass an overhead of {}Mi, and ask for no VM beyond the pod's limits",
-            GUEST_MIB + HOST_MIB
+            memory_mib + BESIDE_VM_MIB <= allowed_mib,
+            "the pod may use {allowed_mib} MiB, and its VM of {memory_mib} MiB needs {BESIDE_VM_MIB} more; give the RuntimeClass an overhead of {}Mi, and ask for no VM beyond the pod's limits",
+            GUEST_MIB + BESIDE_VM_MIB
         );
         let clamp = |number: u64| number.try_into().unwrap_or(u32::MAX);
         Ok(Sizes { memory_mib: clamp(memory_mib), vcpus: asked.vcpus.max(clamp(self.vcpus)), ..asked })
