@@ -149,3 +149,12 @@ full_a_container_stops_although_its_volume_cannot_be_reported_closed() {
     assert_contains "$(docker logs app 2>&1)" "not closed cleanly"
     eventually tcx volume rm stranded
 }
+
+# The guest sends its one-off grant with the order, so this is the longest write that it makes in the clear.
+full_a_long_grant_reaches_the_deploy_service() {
+    as_local_owner
+    tcx volume create wordy --size 64M
+    jq -n '{defaultAction: "SCMP_ACT_ALLOW", syscalls: [range(400) | {names: ["personality"],
+        action: "SCMP_ACT_ERRNO", args: [{index: 0, value: (. + 1000), op: "SCMP_CMP_EQ"}]}]}' >profile
+    assert_eq "run 1" "$(with wordy:/data --rm --security-opt seccomp=profile busybox sh -c "$COUNT")"
+}
