@@ -100,7 +100,11 @@ pub async fn accept<T: Io>(
 
 #[allow(deprecated, reason = "ring has no post-quantum key exchange, but keeps the guest small")]
 fn provider() -> Arc<CryptoProvider> {
-    Arc::new(rustls::crypto::ring::default_provider())
+    use rustls::crypto::ring::{default_provider, kx_group};
+    // Every release accepts all three. rustls would offer P-384 first, which costs a fifth of a handshake
+    // in a guest, and is stronger than the Ed25519 that signs it.
+    let kx_groups = vec![kx_group::X25519, kx_group::SECP384R1, kx_group::SECP256R1];
+    Arc::new(CryptoProvider { kx_groups, ..default_provider() })
 }
 
 /// The peer's chain, and the root that follows it.

@@ -13,6 +13,7 @@ use anyhow::Result;
 use rcgen::{BasicConstraints, CertificateParams, IsCa, Issuer};
 use rustls::{
     ClientConfig, ClientConnection, RootCertStore, ServerConfig, ServerConnection, StreamOwned,
+    crypto::{CryptoProvider, ring},
     pki_types::{CertificateDer, PrivateKeyDer, PrivatePkcs8KeyDer},
     server::WebPkiClientVerifier,
 };
@@ -50,8 +51,11 @@ pub fn dial_channels(name: &str) -> Result<()> {
 /// Each is a full handshake, as a channel's is.
 pub fn dial_tls(address: &str) -> Result<()> {
     let (roots, chain, key) = identity()?;
-    let config =
-        Arc::new(ClientConfig::builder().with_root_certificates(roots).with_client_auth_cert(chain, key)?);
+    // The key exchange that channels use.
+    let provider = CryptoProvider { kx_groups: vec![ring::kx_group::X25519], ..ring::default_provider() };
+    let builder =
+        ClientConfig::builder_with_provider(provider.into()).with_safe_default_protocol_versions()?;
+    let config = Arc::new(builder.with_root_certificates(roots).with_client_auth_cert(chain, key)?);
     repeat(|| {
         let stream = TcpStream::connect(address)?;
         stream.set_nodelay(true)?;
