@@ -2,15 +2,18 @@
 
 use std::{
     fs::{File, Permissions},
-    io::Read,
+    io::{self, Read},
     os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
 };
 
 use anyhow::{Context, Result};
+use rustix::fs::{Advice, fadvise};
 use tempfile::NamedTempFile;
 
 use crate::region::copy;
+
+const STRETCH: u64 = 16 << 20;
 
 /// A file under a temporary name, which is removed unless it is committed. A killed process
 /// leaves it behind, so it must hold nothing that the finished file would not.
@@ -35,7 +38,7 @@ impl Staged {
     /// Makes or replaces the file at `path`.
     pub fn write(path: &Path, content: impl Read) -> Result<()> {
         let staged = Self::new(path)?;
-        copy(content, &mut staged.file()).with_context(|| format!("cannot write {}", path.display()))?;
+        write_through(content, staged.file()).with_context(|| format!("cannot write {}", path.display()))?;
         staged.commit()
     }
 
@@ -51,4 +54,13 @@ impl Staged {
         };
         commit().with_context(|| format!("cannot write {}", path.display()))
     }
+}
+
+/// Has the disk take each stretch while the next is copied, so that the sync has little left to do.
+fn write_through(mut content: impl Read, mut file: &File) -> io::Result<()> {
+    while copy(content.by_ref().take(STRETCH), &mut file)? == STRETCH {
+        // It is only advice.
+        let _ = fadvise(file, 0, None, Advice::DontNeed);
+    }
+    Ok(())
 }
