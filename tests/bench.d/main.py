@@ -6,7 +6,6 @@ import sys
 import tempfile
 import traceback
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 
 import disks
@@ -79,8 +78,10 @@ def main() -> int:
             traceback.print_exc()
         # A later failure must not cost the figures so far.
         report.save(figures, arguments.out)
-        with suppress(rig.Failure):
+        try:
             rig.remove_containers()
+        except rig.Failure as failure:
+            print(f"tcx: the next figures may suffer: {failure}", file=sys.stderr)
     report.show(figures, arguments.out)
     # A missed target is a result. A benchmark that gave no figure is a failure.
     if failed := set(wanted) - set(figures):

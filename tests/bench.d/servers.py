@@ -1,5 +1,6 @@
 """Debian's programs in a container, against the same in a plain VM."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 
@@ -9,25 +10,39 @@ from figures import Figure, Samples, first, interleave, ratio, worst
 from vms import Machine
 
 SECONDS = 2
-ROUNDS = 7
+# Where a VM's code happens to lie decides how well QEMU finds it, for the whole of that VM's life.
+BOOTS = 4
+ROUNDS = 2
 
 
-def both(
-    ours: Machine, plain: Machine, unit: str, measure: Callable[[Machine], float]
-) -> Samples:
-    sides: dict[str, Callable[[], float]] = {
-        f"tcx, {unit}": partial(measure, ours),
-        f"plain VM, {unit}": partial(measure, plain),
-    }
-    return interleave(ROUNDS, sides)
+def compare(
+    measures: dict[str, Callable[[Machine], float]],
+    prepare: Callable[[Machine], None] | None = None,
+) -> list[Samples]:
+    """For each measure, by its unit, the samples of several pairs of VMs."""
+    found: dict[str, Samples] = {unit: defaultdict(list) for unit in measures}
+    for _ in range(BOOTS):
+        with vms.plain_vm() as plain:
+            ours = vms.container()
+            if prepare:
+                prepare(ours)
+                prepare(plain)
+            for unit, measure in measures.items():
+                sides: dict[str, Callable[[], float]] = {
+                    f"tcx, {unit}": partial(measure, ours),
+                    f"plain VM, {unit}": partial(measure, plain),
+                }
+                for side, values in interleave(ROUNDS, sides).items():
+                    found[unit][side] += values
+        rig.remove_containers()
+    return [dict(samples) for samples in found.values()]
 
 
 def served(command: str, port: int, load: Callable[[str], float]) -> Figure:
-    with vms.plain_vm() as plain:
-        ours = vms.container()
-        for machine in ours, plain:
-            machine.serve(command, port)
-        samples = both(ours, plain, "requests/s", lambda machine: load(machine.address))
+    [samples] = compare(
+        {"requests/s": lambda machine: load(machine.address)},
+        lambda machine: machine.serve(command, port),
+    )
     return ratio(samples, at_least=0.95)
 
 
@@ -95,12 +110,9 @@ def compute() -> Figure:
     def speed(script: str, machine: Machine) -> float:
         return 1 / machine.seconds(script)
 
-    with vms.plain_vm() as plain:
-        ours = vms.container()
-        each = [
-            both(ours, plain, f"{name}/s", partial(speed, script))
-            for name, script in programs.items()
-        ]
+    each = compare(
+        {f"{name}/s": partial(speed, script) for name, script in programs.items()}
+    )
     return worst([ratio(samples, at_least=0.98) for samples in each])
 
 
