@@ -1,6 +1,6 @@
 # Each target installs and builds what it needs, and says so.
 
-.PHONY: demo test test-full test-rest test-code test-pods test-machines lint test-rust test-images test-vm test-k8s test-remote critest soak bench fuzz tcb
+.PHONY: demo test test-full test-rest test-code test-pods test-machines lint test-rust test-images test-vm test-k8s test-remote test-postgres critest soak bench fuzz tcb
 
 demo:
 	tests/rig scripts/demo
@@ -22,7 +22,7 @@ test-code:
 	nice $(MAKE) --jobs=1 --keep-going test-rust lint
 
 test-pods:
-	TCX_RIG_NO_BUILD=1 $(MAKE) --jobs=1 --keep-going test-k8s test-remote $(if $(filter 1,$(TCX_FULL)),critest)
+	TCX_RIG_NO_BUILD=1 $(MAKE) --jobs=1 --keep-going test-k8s test-remote $(if $(filter 1,$(TCX_FULL)),test-postgres critest)
 
 test-machines:
 	TCX_RIG_NO_BUILD=1 $(MAKE) --jobs=1 test-vm
@@ -49,6 +49,9 @@ test-k8s:
 test-remote:
 	tests/rig --remote tests/remote/run
 	$(if $(filter 1,$(TCX_FULL)),tests/rig --remote tests/vm/run compare)
+
+test-postgres:
+	tests/postgres
 
 critest:
 	tests/critest

@@ -2,12 +2,15 @@
 #![forbid(unsafe_code)]
 
 mod attest;
+mod audit;
 mod channels;
 mod checklist;
 mod collateral;
 mod console;
 mod cp;
 mod doctor;
+mod domain;
+mod examples;
 mod exec;
 mod expected;
 mod files;
@@ -33,6 +36,8 @@ use std::{env, io, path::PathBuf, process::ExitCode};
 use anyhow::Result;
 use clap::{Parser, Subcommand};
 use tcx_client::Identity;
+
+use crate::examples::EXAMPLES;
 
 /// Confidential containers: seal an image, grant it, and attest what runs
 #[derive(Parser)]
@@ -85,6 +90,11 @@ enum Command {
     Channels(channels::Channels),
     /// List the names under which your containers take channels
     Names(channels::Names),
+    /// Show which of your keys went to which VM, when and under which grant, and what you changed
+    Audit(audit::Command),
+    /// Look at your domain
+    #[command(subcommand)]
+    Domain(domain::Command),
     /// Check a saved SEV-SNP report, TDX quote or application's bundle, offline
     Verify(verify::Command),
     /// Compute a firmware's measurement, or a release's reference values
@@ -97,7 +107,7 @@ enum Command {
 
 #[tokio::main]
 async fn main() -> ExitCode {
-    run(Arguments::parse()).await.unwrap_or_else(|error| {
+    run(tcx_help::parse(EXAMPLES)).await.unwrap_or_else(|error| {
         // Whoever was reading has had enough.
         if error.downcast_ref::<io::Error>().is_none_or(|e| e.kind() != io::ErrorKind::BrokenPipe) {
             eprintln!("tcx: {error:#}");
@@ -133,6 +143,8 @@ async fn run(Arguments { home, command }: Arguments) -> Result<ExitCode> {
         Command::Logs(command) => return logs::run(&command, identity()).await,
         Command::Channels(command) => channels::list(command, identity()).await?,
         Command::Names(command) => channels::names(command, &identity()?).await?,
+        Command::Audit(command) => audit::run(command, &identity()?).await?,
+        Command::Domain(command) => domain::run(command, &identity()?).await?,
         Command::Verify(command) => return verify::run(&command, identity),
         Command::Measure(command) => measure::run(&command)?,
         Command::Collateral(command) => collateral::run(command).await?,
@@ -154,5 +166,10 @@ mod tests {
     #[test]
     fn the_arguments_are_consistent() {
         super::Arguments::command().debug_assert();
+    }
+
+    #[test]
+    fn every_command_has_an_example_that_it_takes() {
+        assert_eq!(tcx_help::faults::<super::Arguments>(super::EXAMPLES), [""; 0]);
     }
 }

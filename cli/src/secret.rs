@@ -15,7 +15,6 @@ use crate::table;
 #[derive(clap::Subcommand)]
 pub enum Command {
     /// Store standard input, byte for byte, under this name; a file secret changes in running containers too
-    #[command(after_help = "Example: printf %s \"$PASSWORD\" | tcx secret set db-password")]
     Set { name: SecretName },
     /// List your secrets' names; no command gives a value back
     #[command(alias = "list")]

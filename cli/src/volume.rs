@@ -21,7 +21,6 @@ use crate::{hosts, table};
 #[derive(clap::Subcommand)]
 pub enum Command {
     /// Make a volume and its key; its files appear on the first host that runs it
-    #[command(after_help = "Example: tcx volume create db --size 10G && tcx grant IMAGE --volume db:/data")]
     Create {
         name: Name,
         /// From 64M to 1T
@@ -42,10 +41,8 @@ pub enum Command {
         names: Vec<Name>,
     },
     /// Fill an empty volume from a tar archive
-    #[command(after_help = "Example: tar -C data -c . | tcx volume import db")]
     Import(archive::Command),
     /// Write the files of a volume that is not in use as a tar archive
-    #[command(after_help = "Example: tcx volume export db db.tar")]
     Export(archive::Command),
     /// Make a volume larger, from the next time that it is opened
     Resize {

@@ -8,6 +8,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         .build_transport(false)
         .bytes(".tcx.agent.v1.Data.data")
         .bytes(".tcx.host.v1.Tunnel.data")
+        .message_attribute(".tcx.deploy.v1.HostState", "#[derive(serde::Serialize)]")
         .skip_debug([".tcx.common.v1.SecretBytes"])
         .compile_fds(protox::compile(files, ["proto"])?)?;
     Ok(())

@@ -2,16 +2,19 @@
 
 use std::{sync::Arc, time::Duration};
 
+use tcx_daemon::metrics::outcome;
 use tcx_pki::{Digest, Peer, Result, Role, refusal};
 use tcx_proto::{
     Reply,
     common::{BindRequest, Binding, Chain, Empty, Nonce, Signed, Version, selector::Stored},
     deploy::{
-        Announcement, Delivery, DeliveryRequest, EnrolRequest, Enrolment, GrantId, GrantList, Holders,
-        HostList, Item, ListGrantsRequest, NameQuery, Needs, PutGrantRequest, RootVmRequest, SecretId,
-        SecretList, Volume, VolumeList, VolumeName, VolumeSize,
+        Announcement, AuditPage, AuditRequest, Delivery, DeliveryRequest, EnrolRequest, Enrolment, GrantId,
+        GrantList, Holders, HostList, HostStates, HostStatesRequest, Item, ListGrantsRequest, NameQuery,
+        Needs, PutGrantRequest, RootVmRequest, SecretId, SecretList, Volume, VolumeList, VolumeName,
+        VolumeSize,
         deploy_server::{Deploy, DeployServer},
         directory_server::{Directory, DirectoryServer},
+        oversight_server::{Oversight, OversightServer},
         vault_server::{Vault, VaultServer},
     },
     reply,
@@ -20,7 +23,10 @@ use tcx_transport::{Server, Session, either, serve, serve_narrowly, tls};
 use tokio::{net::TcpListener, sync::Semaphore};
 use tonic::Request;
 
-use crate::Service;
+use crate::{
+    Service,
+    pace::{Caller, Pace},
+};
 
 const MAX_REQUEST: usize = 8 << 20;
 /// As much as a Host Service takes from a guest.
@@ -39,29 +45,36 @@ impl Service {
     pub async fn listen(self, listener: TcpListener) {
         let (strangers, members) =
             (Arc::new(Semaphore::new(MAX_STRANGERS)), Arc::new(Semaphore::new(MAX_MEMBERS)));
+        let pace = Arc::new(Pace::new(self.calls_per_second));
         while let Ok(stranger) = strangers.clone().acquire_owned().await {
-            let stream = match listener.accept().await {
-                Ok((stream, _)) => stream,
+            let (stream, from) = match listener.accept().await {
+                Ok((stream, from)) => (stream, from.ip()),
                 Err(error) => {
                     tracing::warn!("cannot accept a connection: {error}");
                     tokio::time::sleep(Duration::from_secs(1)).await;
                     continue;
                 }
             };
+            let admitted = pace.admit(&Caller::new(None, from));
+            self.calls.count(vec![("call", "connect".into()), outcome(&admitted)]);
+            if admitted.is_err() {
+                continue;
+            }
             // Without it, calls are only slower.
             let _ = stream.set_nodelay(true);
-            let (service, members) = (self.clone(), members.clone());
+            let (service, members, pace) = (self.clone(), members.clone(), pace.clone());
             tokio::spawn(async move {
                 let handshake = tls::accept(stream, &service.authority.service, service.now());
                 let Ok(Ok((io, session))) = tokio::time::timeout(HANDSHAKE_TIMEOUT, handshake).await else {
                     return;
                 };
+                let api = Api { service, pace, caller: Caller::new(session.peer.as_ref(), from) };
                 if session.peer.is_none() {
-                    let serving = serve_narrowly(io, service.server(MAX_STRANGERS_REQUEST), Some(session));
+                    let serving = serve_narrowly(io, api.server(MAX_STRANGERS_REQUEST), Some(session));
                     let _ = tokio::time::timeout(STRANGER_TIMEOUT, serving).await;
                 } else if let Ok(_member) = members.try_acquire() {
                     drop(stranger);
-                    serve(io, service.server(MAX_REQUEST), Some(session)).await;
+                    serve(io, api.server(MAX_REQUEST), Some(session)).await;
                 }
             });
         }
@@ -72,32 +85,48 @@ impl Service {
         let peer = session.require(role)?;
         peer.valid_at(self.now()).map(|()| peer)
     }
+}
 
+/// The service for one connection.
+struct Api {
+    service: Service,
+    pace: Arc<Pace>,
+    caller: Caller,
+}
+
+impl Api {
     fn server(self, max_request: usize) -> impl Server {
+        let api = Arc::new(self);
         either(
-            DirectoryServer::new(Api(self.clone())).max_decoding_message_size(MAX_RELAYED),
+            DirectoryServer::from_arc(api.clone()).max_decoding_message_size(MAX_RELAYED),
             either(
-                VaultServer::new(Api(self.clone())).max_decoding_message_size(max_request),
-                DeployServer::new(Api(self)).max_decoding_message_size(max_request),
+                OversightServer::from_arc(api.clone()).max_decoding_message_size(MAX_RELAYED),
+                either(
+                    VaultServer::from_arc(api.clone()).max_decoding_message_size(max_request),
+                    DeployServer::from_arc(api).max_decoding_message_size(max_request),
+                ),
             ),
         )
     }
-}
 
-struct Api(Service);
-
-impl Api {
-    /// Runs a call where it may wait for the disk.
+    /// Counts a call, and if its caller is not too quick, runs it where it may wait for the disk.
     async fn run<Q: Send + 'static, A: Send + 'static>(
         &self,
+        name: &str,
         request: Request<Q>,
         call: fn(&Service, &Session, Q) -> Result<A>,
     ) -> Reply<A> {
-        let service = self.0.clone();
-        let answer = tokio::task::spawn_blocking(move || {
-            call(&service, &Session::of(&request)?, request.into_inner())
-        });
-        reply(answer.await.unwrap_or_else(|_| Err(refusal!(Internal, "the Deploy Service lost the call"))))
+        let service = self.service.clone();
+        let answer = async {
+            self.pace.admit(&self.caller)?;
+            let answer = tokio::task::spawn_blocking(move || {
+                call(&service, &Session::of(&request)?, request.into_inner())
+            });
+            answer.await.unwrap_or_else(|_| Err(refusal!(Internal, "the Deploy Service lost the call")))
+        };
+        let answer = answer.await;
+        self.service.calls.count(vec![("call", name.into()), outcome(&answer)]);
+        reply(answer)
     }
 }
 
@@ -112,65 +141,75 @@ impl Deploy for Api {
     }
 
     async fn time(&self, request: Request<Nonce>) -> Reply<Signed> {
-        reply(self.0.signed_time(&request.get_ref().nonce))
+        self.run("time", request, |service, _, Nonce { nonce }| service.signed_time(&nonce)).await
     }
 
     async fn references(&self, request: Request<Empty>) -> Reply<Signed> {
-        self.run(request, |service, _, _| service.signed_references()).await
+        self.run("references", request, |service, _, _| service.signed_references()).await
     }
 
     async fn root_vms(&self, request: Request<Empty>) -> Reply<Signed> {
-        self.run(request, |service, _, _| service.signed_root_vms()).await
+        self.run("root_vms", request, |service, _, _| service.signed_root_vms()).await
     }
 
     async fn enrol(&self, request: Request<EnrolRequest>) -> Reply<Enrolment> {
-        self.run(request, Service::enrol).await
+        self.run("enrol", request, Service::enrol).await
     }
 
     async fn attest_root_vm(&self, request: Request<RootVmRequest>) -> Reply<Chain> {
-        self.run(request, |service, session, request| {
+        self.run("attest_root_vm", request, |service, session, request| {
             Ok(Chain { certificates: service.attest_root_vm(session, request)? })
         })
         .await
     }
 
     async fn bind(&self, request: Request<BindRequest>) -> Reply<Binding> {
-        self.run(request, Service::bind).await
+        self.run("bind", request, Service::bind).await
+    }
+
+    async fn bind_again(&self, request: Request<BindRequest>) -> Reply<Binding> {
+        self.run("bind_again", request, Service::bind_again).await
     }
 
     async fn foresee(&self, request: Request<Stored>) -> Reply<Needs> {
-        self.run(request, Service::foresee).await
+        self.run("foresee", request, Service::foresee).await
     }
 
     async fn announce(&self, request: Request<Announcement>) -> Reply<Empty> {
-        self.run(request, |service, session, announcement| {
+        self.run("announce", request, |service, session, announcement| {
             service.announce(session, announcement).map(|()| Empty {})
         })
         .await
     }
 
     async fn put_grant(&self, request: Request<PutGrantRequest>) -> Reply<GrantId> {
-        self.run(request, |service, session, grant| service.put_grant(session, grant).map(grant_id)).await
+        self.run("put_grant", request, |service, session, grant| {
+            service.put_grant(session, grant).map(grant_id)
+        })
+        .await
     }
 
     async fn renew_grant(&self, request: Request<Signed>) -> Reply<GrantId> {
-        self.run(request, |service, session, grant| {
+        self.run("renew_grant", request, |service, session, grant| {
             service.renew_grant(session, &grant.envelope).map(grant_id)
         })
         .await
     }
 
     async fn revoke_grant(&self, request: Request<GrantId>) -> Reply<GrantId> {
-        self.run(request, |service, session, grant| service.revoke_grant(session, &grant.id).map(grant_id))
-            .await
+        self.run("revoke_grant", request, |service, session, grant| {
+            service.revoke_grant(session, &grant.id).map(grant_id)
+        })
+        .await
     }
 
     async fn list_grants(&self, request: Request<ListGrantsRequest>) -> Reply<GrantList> {
-        self.run(request, |service, session, request| service.list_grants(session, &request)).await
+        self.run("list_grants", request, |service, session, request| service.list_grants(session, &request))
+            .await
     }
 
     async fn list_hosts(&self, request: Request<Empty>) -> Reply<HostList> {
-        self.run(request, |service, session, _| service.reachable_hosts(session)).await
+        self.run("list_hosts", request, |service, session, _| service.reachable_hosts(session)).await
     }
 }
 
@@ -181,14 +220,14 @@ impl Directory for Api {
     }
 
     async fn register(&self, request: Request<Signed>) -> Reply<Empty> {
-        self.run(request, |service, session, signed| {
+        self.run("register", request, |service, session, signed| {
             service.register(session, signed.envelope).map(|()| Empty {})
         })
         .await
     }
 
     async fn look_up(&self, request: Request<NameQuery>) -> Reply<Holders> {
-        self.run(request, Service::look_up).await
+        self.run("look_up", request, Service::look_up).await
     }
 
     async fn references(&self, request: Request<Empty>) -> Reply<Signed> {
@@ -196,45 +235,68 @@ impl Directory for Api {
     }
 
     async fn deliver(&self, request: Request<DeliveryRequest>) -> Reply<Delivery> {
-        self.run(request, Service::deliver).await
+        self.run("deliver", request, Service::deliver).await
     }
 
     async fn use_volume(&self, request: Request<DeliveryRequest>) -> Reply<Delivery> {
-        self.run(request, Service::use_volume).await
+        self.run("use_volume", request, Service::use_volume).await
     }
 }
 
 #[tonic::async_trait]
 impl Vault for Api {
     async fn put_secret(&self, request: Request<Item>) -> Reply<Empty> {
-        self.run(request, |service, session, item| service.put_secret(session, item).map(|()| Empty {})).await
+        self.run("put_secret", request, |service, session, item| {
+            service.put_secret(session, item).map(|()| Empty {})
+        })
+        .await
     }
 
     async fn list_secrets(&self, request: Request<Empty>) -> Reply<SecretList> {
-        self.run(request, |service, session, _| service.list_secrets(session)).await
+        self.run("list_secrets", request, |service, session, _| service.list_secrets(session)).await
     }
 
     async fn remove_secret(&self, request: Request<SecretId>) -> Reply<Empty> {
-        self.run(request, |service, session, id| service.remove_secret(session, id).map(|()| Empty {})).await
+        self.run("remove_secret", request, |service, session, id| {
+            service.remove_secret(session, id).map(|()| Empty {})
+        })
+        .await
     }
 
     async fn create_volume(&self, request: Request<VolumeSize>) -> Reply<Volume> {
-        self.run(request, Service::create_volume).await
+        self.run("create_volume", request, Service::create_volume).await
     }
 
     async fn list_volumes(&self, request: Request<Empty>) -> Reply<VolumeList> {
-        self.run(request, |service, session, _| service.list_volumes(session)).await
+        self.run("list_volumes", request, |service, session, _| service.list_volumes(session)).await
     }
 
     async fn resize_volume(&self, request: Request<VolumeSize>) -> Reply<Volume> {
-        self.run(request, Service::resize_volume).await
+        self.run("resize_volume", request, Service::resize_volume).await
     }
 
     async fn accept_rollback(&self, request: Request<VolumeName>) -> Reply<Volume> {
-        self.run(request, |service, session, volume| service.accept_rollback(session, &volume.name)).await
+        self.run("accept_rollback", request, |service, session, volume| {
+            service.accept_rollback(session, &volume.name)
+        })
+        .await
     }
 
     async fn remove_volume(&self, request: Request<VolumeName>) -> Reply<Volume> {
-        self.run(request, |service, session, volume| service.remove_volume(session, &volume.name)).await
+        self.run("remove_volume", request, |service, session, volume| {
+            service.remove_volume(session, &volume.name)
+        })
+        .await
+    }
+}
+
+#[tonic::async_trait]
+impl Oversight for Api {
+    async fn audit(&self, request: Request<AuditRequest>) -> Reply<AuditPage> {
+        self.run("audit", request, Service::audit_for_owner).await
+    }
+
+    async fn hosts(&self, request: Request<HostStatesRequest>) -> Reply<HostStates> {
+        self.run("hosts", request, Service::hosts_for_owner).await
     }
 }

@@ -1,5 +1,7 @@
 //! The bind: the only way by which an image's key leaves the service.
 
+use std::time::Duration;
+
 use tcx_evidence::{Attested, GuestRole, Purpose};
 use tcx_pki::{
     Digest, Document, Name, Peer, Refusal, Result, Role,
@@ -22,10 +24,15 @@ use zeroize::Zeroizing;
 
 use crate::{
     Service,
+    backup::require_confirmed,
     enrol::standing,
     grants::{expiry, list, named_grant},
-    store::{BindRow, GrantFilter, GrantRow, Repeated, Tables},
+    oversight::note_host,
+    store::{BindRow, GrantFilter, GrantRow, Repeated, SeenRefusal, Tables},
 };
+
+/// For how long a bind's answer can be repeated. It opens only in the VM that was bound.
+const REPEATABLE: Duration = Duration::from_secs(60);
 
 /// A grant that is good for this host now.
 struct Chosen {
@@ -38,9 +45,29 @@ struct Chosen {
 
 impl Service {
     pub(crate) fn bind(&self, session: &Session, request: BindRequest) -> Result<Binding> {
+        self.audited_bind(session, request, false)
+    }
+
+    pub(crate) fn bind_again(&self, session: &Session, request: BindRequest) -> Result<Binding> {
+        self.audited_bind(session, request, true)
+    }
+
+    fn audited_bind(&self, session: &Session, request: BindRequest, is_repeated: bool) -> Result<Binding> {
         let root_vm = self.caller(session, Role::RootVm)?;
-        self.bind_for(root_vm, request)
-            .inspect_err(|refusal| self.audit_refusal("bind-refused", &root_vm.subject.name, refusal))
+        self.bind_for(root_vm, request, is_repeated).inspect_err(|Refusal { code, message }| {
+            // The bind's own transaction has been undone.
+            let host = &root_vm.subject.name;
+            let recorded = self.transact(|tables| {
+                self.audit(tables, "bind-refused", host, format!("code={code} {}", message.escape_debug()))?;
+                // Every owner can read this one, and the reason may name another's grant.
+                let message = "a bind was refused; the operator's audit log says why".into();
+                let seen = SeenRefusal { time: self.now(), code: *code, message };
+                tables
+                    .host(host)?
+                    .map_or(Ok(()), |_| note_host(tables, host, |status| status.refusal = Some(seen)))
+            });
+            recorded.unwrap_or_else(|failure| tracing::error!("cannot record a refusal: {failure}"));
+        })
     }
 
     /// It is not audited, so it never says why not: that is for a bind.
@@ -53,7 +80,7 @@ impl Service {
         Ok(Needs { volumes: volumes.try_into().unwrap_or(u32::MAX) })
     }
 
-    fn bind_for(&self, root_vm: &Peer, request: BindRequest) -> Result<Binding> {
+    fn bind_for(&self, root_vm: &Peer, request: BindRequest, is_repeated: bool) -> Result<Binding> {
         let nonce = fixed(&request.nonce, "the nonce")?;
         let attestation = required(request.attestation, "evidence")?.try_into()?;
         let vm = self.verify(
@@ -65,6 +92,7 @@ impl Service {
             .map_err(|e| refusal!(Malformed, "the choice of grant is malformed: {e}"))?;
 
         self.transact(|tables| {
+            require_confirmed(tables)?;
             let host = standing(tables.host(&root_vm.subject.name)?)?;
             require!(
                 Some(vm.chip.to_string()) == host.chip,
@@ -72,6 +100,12 @@ impl Service {
                 "the VM runs on another chip than its Root VM, of host {}",
                 host.name
             );
+            let (key, now) = (vm.key.signing.id(), self.now());
+            let (place, oldest) = (format!("answer to VM {key}"), now.minus(REPEATABLE));
+            if is_repeated && let Some(answer) = tables.answer(key, &nonce, oldest)? {
+                let answer = Binding::decode(&self.master.open(&place, &answer)?[..]);
+                return answer.map_err(|e| refusal!(Internal, "the stored answer is damaged: {e}"));
+            }
             require_unspent(tables, &vm, &nonce)?;
             let chosen = match required(selector.choice, "grant")? {
                 Choice::Stored(stored) if stored.image.is_empty() => {
@@ -87,7 +121,10 @@ impl Service {
                 "the VM was launched for another grant than {}",
                 grant.short()
             );
-            self.release(tables, &vm, nonce, host.name, chosen, selector.kept_disk)
+            note_host(tables, &host.name, |status| status.agent = Some(vm.measurement))?;
+            let binding = self.release(tables, &vm, nonce, host.name, chosen, selector.kept_disk)?;
+            tables.put_answer(key, &self.master.seal(&place, &binding.encode_to_vec()), now, oldest)?;
+            Ok(binding)
         })
     }
 

@@ -1,4 +1,4 @@
-//! Owners and hosts join by a token that works once.
+//! Owners and hosts join by a token that works once, or for so many hosts.
 
 use std::time::Duration;
 
@@ -16,8 +16,10 @@ use crate::{
     Member, Service,
     authority::member_validity,
     operator::check_address,
-    store::{HostRow, Tables, TokenRow},
+    store::{FleetTokenRow, HostRow, Tables, TokenRow},
 };
+
+const CURE: &str = "ask the domain's operator for another";
 
 impl Service {
     /// Only the token's digest is kept.
@@ -32,17 +34,31 @@ impl Service {
         })
     }
 
+    /// For `count` new hosts, each named `PREFIX.ITS-OWN`. The last token with this prefix stops working.
+    pub fn fleet_token(&self, prefix: Name, count: u32, lifetime: Duration) -> Result<Token> {
+        let secret: Secret = Secret::random();
+        self.transact(|tables| {
+            let expires = self.now().plus(lifetime);
+            self.audit(
+                tables,
+                "token",
+                "operator",
+                format!("hosts={prefix}.* count={count} expires={expires}"),
+            )?;
+            let row = FleetTokenRow { prefix, remaining: count.into(), expires };
+            tables.put_fleet_token(Digest::of(secret.expose()), &row)?;
+            Ok(Token { domain: self.domain().id(), secret, address: crate::settings(tables)?.address })
+        })
+    }
+
     /// A refusal leaves the token unspent.
-    pub(crate) fn enrol(&self, session: &Session, request: EnrolRequest) -> Result<Enrolment> {
-        let secret: Secret = required(request.token, "token")?.try_into()?;
+    pub(crate) fn enrol(&self, session: &Session, mut request: EnrolRequest) -> Result<Enrolment> {
+        let secret: Secret = required(request.token.take(), "token")?.try_into()?;
         let key = PublicKey(fixed(&request.key, "the enrolling key")?);
         key.verify(Token::PROOF_KIND, &session.binding, &request.proof)?;
 
         self.transact(|tables| {
-            const CURE: &str = "ask the domain's operator for another";
-            let token = tables.take_token(Digest::of(secret.expose()))?;
-            let TokenRow { member, name, expires } = token
-                .ok_or_else(|| refusal!(BadToken, "the token has been used, or was never issued; {CURE}"))?;
+            let TokenRow { member, name, expires } = spend(tables, Digest::of(secret.expose()), &request)?;
             let now = self.now();
             require!(now < expires, BadToken, "the token expired at {expires}; {CURE}");
             check_name(tables, member, &name)?;
@@ -97,6 +113,32 @@ impl Service {
                 .collect(),
         })
     }
+}
+
+fn spend(tables: &dyn Tables, digest: Digest, request: &EnrolRequest) -> Result<TokenRow> {
+    if let Some(token) = tables.take_token(digest)? {
+        return Ok(token);
+    }
+    let token = tables.fleet_token(digest)?;
+    let mut token =
+        token.ok_or_else(|| refusal!(BadToken, "the token has been used, or was never issued; {CURE}"))?;
+    require!(request.as_host, BadToken, "this token is for hosts; use it with `tcx-host enrol`");
+    require!(token.remaining > 0, BadToken, "the token has enrolled all the hosts that it was for; {CURE}");
+    require!(
+        !request.name.is_empty(),
+        BadToken,
+        "this token is for several hosts; give this one's name with `tcx-host enrol --name`"
+    );
+    let name: Name = format!("{}.{}", token.prefix, request.name).parse()?;
+    // Whoever took a host's name would have its secrets and volumes in local mode.
+    require!(
+        tables.host(&name)?.is_none(),
+        NameTaken,
+        "host {name} is enrolled already; give another --name, or if this is that host, get a token with `tcx-deploy token host {name}`"
+    );
+    token.remaining -= 1;
+    tables.put_fleet_token(digest, &token)?;
+    Ok(TokenRow { member: Member::Host, name, expires: token.expires })
 }
 
 /// The host, if it is enrolled and not revoked.

@@ -40,7 +40,12 @@ impl Service {
             "the images that came with the grant are not those that it names"
         );
 
+        let key = self.caller(session, Role::Owner)?.key.id();
         self.transact(|tables| {
+            // A restored database lacks those who enrolled after its backup.
+            if !tables.has_owner(owner)? {
+                tables.put_owner(owner, key)?;
+            }
             if !request.replaces.is_empty() {
                 let old = own_grant(tables, owner, &request.replaces)?;
                 if old.id != id {

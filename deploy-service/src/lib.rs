@@ -6,26 +6,34 @@
 
 mod api;
 mod authority;
+mod backup;
 mod bind;
+mod dry_run;
 mod enrol;
 mod grants;
 mod kept_disks;
 mod master;
+mod monitor;
 mod names;
 mod operator;
+mod oversight;
+mod pace;
 mod root_vms;
 mod secrets;
 pub mod store;
 mod volumes;
 
 use std::{
+    num::NonZeroU32,
     sync::Arc,
     time::{Duration, SystemTime},
 };
 
+use tcx_daemon::metrics::Counters;
 use tcx_evidence::Acceptance;
-use tcx_pki::{Domain, Refusal, Result, Time, refusal};
+use tcx_pki::{Domain, Result, Time, refusal, require};
 
+pub use dry_run::{Effect, Rules};
 pub use master::MasterKey;
 pub use store::Member;
 
@@ -36,6 +44,9 @@ use crate::{
 
 /// The clock by which the whole domain judges expiry.
 pub type Clock = Arc<dyn Fn() -> SystemTime + Send + Sync>;
+
+/// From each caller, by default. A host with a hundred busy VMs makes about forty.
+pub const CALLS_PER_SECOND: NonZeroU32 = NonZeroU32::new(500).expect("it is not zero");
 
 #[derive(Clone, Copy, Debug)]
 pub struct Lifetimes {
@@ -56,7 +67,9 @@ pub struct Service {
     master: MasterKey,
     authority: Arc<Authority>,
     clock: Clock,
+    calls: Arc<Counters>,
     pub lifetimes: Lifetimes,
+    pub calls_per_second: NonZeroU32,
 }
 
 impl Service {
@@ -73,15 +86,9 @@ impl Service {
         let acceptance =
             Acceptance { simulator_root: allow_sim.then(tcx_sim::root), ..Acceptance::default() };
         let settings = Settings { address: address.into(), acceptance, authority: authority.seal(&master)? };
-        let service =
-            Self { store, master, authority: Arc::new(authority), clock, lifetimes: Lifetimes::default() };
+        let service = Self::new(store, master, authority, clock);
         service.transact(|tables| {
-            if tables.settings()?.is_some() {
-                return Err(refusal!(
-                    NameTaken,
-                    "a domain exists here already, and its keys would be lost; choose another --state"
-                ));
-            }
+            require_empty(tables)?;
             tables.put_settings(&settings)?;
             service.audit(
                 tables,
@@ -95,7 +102,12 @@ impl Service {
 
     pub fn open(store: Arc<dyn Store>, master: MasterKey, clock: Clock) -> Result<Self> {
         let authority = Authority::open(&master, &store::transact(&*store, settings)?.authority)?;
-        Ok(Self { store, master, authority: Arc::new(authority), clock, lifetimes: Lifetimes::default() })
+        Ok(Self::new(store, master, authority, clock))
+    }
+
+    fn new(store: Arc<dyn Store>, master: MasterKey, authority: Authority, clock: Clock) -> Self {
+        let (authority, calls, lifetimes) = (Arc::new(authority), Arc::default(), Lifetimes::default());
+        Self { store, master, authority, clock, calls, lifetimes, calls_per_second: CALLS_PER_SECOND }
     }
 
     pub fn domain(&self) -> &Domain {
@@ -117,18 +129,19 @@ impl Service {
     fn audit(&self, tables: &dyn Tables, kind: &str, actor: impl ToString, detail: String) -> Result<()> {
         tables.append(&Event { time: self.now(), kind: kind.into(), actor: actor.to_string(), detail })
     }
-
-    /// Records a refusal of a known party, whose own transaction has been undone.
-    fn audit_refusal(&self, kind: &str, actor: impl ToString, refusal: &Refusal) {
-        let detail = format!("code={} {}", refusal.code, refusal.message.escape_debug());
-        if let Err(failure) = self.transact(|tables| self.audit(tables, kind, actor, detail)) {
-            tracing::error!("cannot record a refusal: {failure}");
-        }
-    }
 }
 
 fn settings(tables: &dyn Tables) -> Result<Settings> {
     tables
         .settings()?
         .ok_or_else(|| refusal!(NotFound, "there is no domain here; create one with `tcx-deploy init`"))
+}
+
+fn require_empty(tables: &dyn Tables) -> Result<()> {
+    require!(
+        tables.settings()?.is_none(),
+        NameTaken,
+        "a domain exists here already, and its keys would be lost; choose another --state, or an empty database"
+    );
+    Ok(())
 }

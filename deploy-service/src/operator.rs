@@ -6,13 +6,29 @@ use tcx_evidence::{Acceptance, Platform, Reference};
 use tcx_pki::{Digest, Name, Result, encoding::to_json, refusal, require};
 
 use crate::{
-    Service,
+    Rules, Service,
     store::{Event, HostRow, ReferenceRow},
 };
 
 impl Service {
-    /// Gives the name of their release. A domain that does not accept the simulator leaves out its values.
+    /// Gives the name of their release.
     pub fn add_references(&self, references: &[Reference]) -> Result<String> {
+        let rows = self.release_of(references)?;
+        let release = rows.first().map(|row| row.release.clone()).unwrap_or_default();
+        self.transact(|tables| {
+            rows.iter().try_for_each(|row| tables.put_reference(row))?;
+            self.audit(
+                tables,
+                "reference-add",
+                "operator",
+                format!("release={release} values={}", rows.len()),
+            )
+        })?;
+        Ok(release)
+    }
+
+    /// The rows that they would add. A domain that does not accept the simulator leaves out its values.
+    pub fn release_of(&self, references: &[Reference]) -> Result<Vec<ReferenceRow>> {
         let accepts_sim = self.settings()?.acceptance.simulator_root.is_some();
         let references: Vec<_> = references
             .iter()
@@ -26,21 +42,10 @@ impl Service {
         let release =
             Digest::of(&references.iter().flat_map(|reference| reference.measurement.0).collect::<Vec<_>>())
                 .short();
-        self.transact(|tables| {
-            for &reference in &references {
-                tables.put_reference(&ReferenceRow {
-                    release: release.clone(),
-                    reference: reference.clone(),
-                })?;
-            }
-            self.audit(
-                tables,
-                "reference-add",
-                "operator",
-                format!("release={release} values={}", references.len()),
-            )
-        })?;
-        Ok(release)
+        Ok(references
+            .into_iter()
+            .map(|reference| ReferenceRow { release: release.clone(), reference: reference.clone() })
+            .collect())
     }
 
     /// Changes which platforms are good enough, from the next attestation on.
@@ -69,19 +74,11 @@ impl Service {
     /// Gives the releases under which some of its values are still accepted.
     pub fn remove_references(&self, release: &str) -> Result<BTreeSet<String>> {
         self.transact(|tables| {
-            let (own, others): (Vec<_>, Vec<_>) =
-                tables.references()?.into_iter().partition(|row| row.release == release);
-            require!(
-                tables.remove_references(release)? > 0,
-                NotFound,
-                "there is no release {release:?}; `tcx-deploy reference ls` shows them"
-            );
-            self.audit(tables, "reference-remove", "operator", format!("release={release}"))?;
-            Ok(others
-                .into_iter()
-                .filter(|other| own.iter().any(|row| row.reference == other.reference))
-                .map(|other| other.release)
-                .collect())
+            let mut rules =
+                Rules { acceptance: crate::settings(tables)?.acceptance, references: tables.references()? };
+            let sharing = rules.remove(release)?;
+            tables.remove_references(release)?;
+            self.audit(tables, "reference-remove", "operator", format!("release={release}")).map(|()| sharing)
         })
     }
 

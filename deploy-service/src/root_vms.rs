@@ -4,31 +4,70 @@ use std::time::SystemTime;
 
 use tcx_evidence::{Attestation, Attested, Chip, Expected, GuestRole, Purpose, References};
 use tcx_pki::{
-    Chain, Document, Name, Result, Role, Subject, Time,
+    Chain, Code, Document, Name, Result, Role, Subject, Time,
     encoding::fixed,
     refusal, require,
     statements::{RootVmList, SignedTime, Voucher},
 };
-use tcx_proto::{common::Signed, deploy::RootVmRequest, required};
+use tcx_proto::{Message, common::Signed, deploy::RootVmRequest, required};
 use tcx_transport::Session;
 
 use crate::{
     Service,
     authority::lasting,
+    backup::require_confirmed,
     enrol::standing,
-    store::{HostRow, Tables},
+    oversight::note_host,
+    store::{HostRow, SeenRefusal, SeenRootVm, Tables},
 };
+
+const MAX_REASON: usize = 500;
 
 impl Service {
     pub(crate) fn attest_root_vm(&self, session: &Session, request: RootVmRequest) -> Result<Chain> {
-        let attestation = &required(request.attestation, "evidence")?.try_into()?;
+        let shown = required(request.attestation, "evidence")?;
+        let evidence = shown.evidence.as_ref().map(Message::encode_to_vec).unwrap_or_default();
+        let attestation: Attestation = shown.try_into()?;
+        let voucher = self.domain().open::<Voucher>(&request.voucher, self.now()).ok();
+        let voucher = voucher.filter(|voucher| voucher.root_vm == attestation.key.signing.id());
+        let host = voucher.as_ref().map(|voucher| &voucher.signer.subject.name);
+        self.certify_root_vm(session, &attestation, host, &evidence).inspect_err(|refusal| {
+            let (code, name) = (refusal.code, host.map_or("-", Name::as_str));
+            // With neither a host's word nor good evidence, a stranger could fill the log.
+            if host.is_none() && code != Code::UnenrolledHost {
+                return;
+            }
+            tracing::warn!(event = "root-vm-refused", host = name, %code, "refused the Root VM of host {name}: {refusal}");
+            let noted = self.transact(|tables| {
+                let Some(host) = host.map(|name| tables.host(name)).transpose()?.flatten() else { return Ok(()) };
+                tables.put_host_evidence(&host.name, self.now(), &evidence)?;
+                let message = refusal.message.chars().take(MAX_REASON).collect();
+                note_host(tables, &host.name, |status| status.refusal = Some(SeenRefusal { time: self.now(), code, message }))
+            });
+            noted.unwrap_or_else(|failure| tracing::error!("cannot record a refusal: {failure}"));
+        })
+    }
+
+    /// `host` is the one that says that this is its Root VM.
+    fn certify_root_vm(
+        &self,
+        session: &Session,
+        attestation: &Attestation,
+        host: Option<&Name>,
+        evidence: &[u8],
+    ) -> Result<Chain> {
         let attested =
             self.verify(attestation, GuestRole::RootVm, Purpose::Certify { session: &session.binding })?;
-        let certified = self.transact(|tables| {
-            let host = self.vouching_host(tables, &attested, &request.voucher)?;
+        self.transact(|tables| {
+            require_confirmed(tables)?;
+            let host = self.host_of_chip(tables, &attested, host)?;
             let (key, now) = (attested.key.signing, self.now());
             let validity = lasting(now, self.lifetimes.root_vm);
             tables.put_root_vm(key.id(), &host, validity.until, now)?;
+            tables.put_host_evidence(&host, now, evidence)?;
+            let Attested { platform, measurement, firmware, .. } = attested.clone();
+            let seen = SeenRootVm { time: now, expires: validity.until, platform, measurement, firmware };
+            note_host(tables, &host, |status| status.root_vm = Some(seen))?;
             self.audit(
                 tables,
                 "root-vm",
@@ -41,23 +80,13 @@ impl Service {
                 ),
             )?;
             self.authority.root_vms.issue(&Subject::new(Role::RootVm, host), key, validity)
-        });
-        // A stranger could fill the audit log with these.
-        certified
-            .inspect_err(|refusal| tracing::warn!("refused the Root VM of chip {}: {refusal}", attested.chip))
+        })
     }
 
-    /// The enrolled host that says that this is its Root VM. Its first one fixes its chip, and a chip
-    /// has one name for ever, so a revoked host cannot come back under another.
-    fn vouching_host(&self, tables: &dyn Tables, root_vm: &Attested, voucher: &[u8]) -> Result<Name> {
-        let voucher = self
-            .domain()
-            .open::<Voucher>(voucher, self.now())
-            .ok()
-            .filter(|voucher| voucher.root_vm == root_vm.key.signing.id());
-        let host = standing(
-            voucher.map(|voucher| tables.host(&voucher.signer.subject.name)).transpose()?.flatten(),
-        )?;
+    /// The host must be enrolled. Its first Root VM fixes its chip, and a chip has one name for ever,
+    /// so a revoked host cannot come back under another.
+    fn host_of_chip(&self, tables: &dyn Tables, root_vm: &Attested, host: Option<&Name>) -> Result<Name> {
+        let host = standing(host.map(|name| tables.host(name)).transpose()?.flatten())?;
         let (name, chip) = (host.name.clone(), root_vm.chip.to_string());
         if let Some(known) = &host.chip {
             require!(
@@ -108,10 +137,13 @@ impl Service {
     }
 
     pub(crate) fn root_vm_list(&self, tables: &dyn Tables, now: Time) -> Result<RootVmList> {
+        require_confirmed(tables)?;
+        // Guests never go back to a lower number, and a restore has lost events: fewer than one a millisecond.
+        let lost = tables.restore()?.map_or(0, |restore| restore.restored.0.saturating_mul(1000));
         Ok(RootVmList {
             version: RootVmList::VERSION,
             // Whatever adds a Root VM or revokes one is an event.
-            number: tables.last_event()?,
+            number: tables.last_event()?.saturating_add(lost),
             expires: now.plus(self.lifetimes.list),
             keys: tables.root_vms(now)?,
         })

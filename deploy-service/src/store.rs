@@ -1,19 +1,30 @@
 //! What the domain remembers. A store keeps rows, and decides nothing.
 
+mod copy;
+mod postgres;
+mod rows;
+mod sql;
 mod sqlite;
+mod tables;
 
-use std::fmt;
-
-use tcx_evidence::{Acceptance, Reference};
-use tcx_pki::{Digest, Name, Result, Time, refusal, statements::Mode, volume::State};
+use tcx_pki::{Digest, Name, Result, Time, refusal};
 use tcx_policy::secrets::SecretName;
 
+pub(crate) use copy::copy;
+pub use postgres::Postgres;
+pub use rows::*;
+pub use sql::{Row, Sql, Value};
 pub use sqlite::Sqlite;
 
 pub trait Store: Send + Sync {
     /// Runs `work` as one serialisable transaction. It is durable when this returns `Ok`, and
     /// leaves no trace otherwise.
     fn transaction(&self, work: &mut dyn FnMut(&dyn Tables) -> Result<()>) -> Result<()>;
+
+    /// For `work` that only reads, and may take long: it sees one moment, and keeps nobody waiting.
+    fn snapshot(&self, work: &mut dyn FnMut(&dyn Tables) -> Result<()>) -> Result<()> {
+        self.transaction(work)
+    }
 }
 
 pub(crate) fn transact<T>(store: &dyn Store, work: impl FnOnce(&dyn Tables) -> Result<T>) -> Result<T> {
@@ -27,8 +38,13 @@ pub(crate) fn transact<T>(store: &dyn Store, work: impl FnOnce(&dyn Tables) -> R
 
 /// The rows, within a transaction. A `put` inserts or replaces.
 pub trait Tables {
+    /// For copying them all.
+    fn sql(&self) -> &dyn Sql;
+
     fn settings(&self) -> Result<Option<Settings>>;
     fn put_settings(&self, settings: &Settings) -> Result<()>;
+    fn restore(&self) -> Result<Option<Restore>>;
+    fn put_restore(&self, restore: &Restore) -> Result<()>;
 
     fn references(&self) -> Result<Vec<ReferenceRow>>;
     fn put_reference(&self, row: &ReferenceRow) -> Result<()>;
@@ -37,6 +53,9 @@ pub trait Tables {
 
     fn put_token(&self, digest: Digest, row: &TokenRow) -> Result<()>;
     fn take_token(&self, digest: Digest) -> Result<Option<TokenRow>>;
+    fn fleet_token(&self, digest: Digest) -> Result<Option<FleetTokenRow>>;
+    /// In place of any that has its prefix.
+    fn put_fleet_token(&self, digest: Digest, row: &FleetTokenRow) -> Result<()>;
 
     fn has_owner(&self, name: &Name) -> Result<bool>;
     fn put_owner(&self, name: &Name, key: Digest) -> Result<()>;
@@ -46,6 +65,13 @@ pub trait Tables {
     fn host(&self, name: &Name) -> Result<Option<HostRow>>;
     fn host_with_chip(&self, chip: &str) -> Result<Option<HostRow>>;
     fn put_host(&self, row: &HostRow) -> Result<()>;
+    fn host_status(&self, name: &Name) -> Result<HostStatus>;
+    /// In order of name.
+    fn host_statuses(&self) -> Result<Vec<(HostRow, HostStatus)>>;
+    fn put_host_status(&self, name: &Name, status: &HostStatus) -> Result<()>;
+    /// An encoded `Evidence`, and when it was shown.
+    fn host_evidence(&self, name: &Name) -> Result<Option<(Time, Vec<u8>)>>;
+    fn put_host_evidence(&self, name: &Name, time: Time, evidence: &[u8]) -> Result<()>;
 
     /// Also forgets those that have expired.
     fn put_root_vm(&self, key: Digest, host: &Name, expires: Time, now: Time) -> Result<()>;
@@ -65,6 +91,10 @@ pub trait Tables {
     ) -> Result<Option<Repeated>>;
     fn put_bind(&self, row: &BindRow) -> Result<()>;
     fn receipt(&self, vm: Digest) -> Result<Option<Vec<u8>>>;
+    /// That of this VM's bind with this nonce, unless it is from before `oldest`. It is encrypted.
+    fn answer(&self, vm: Digest, nonce: &[u8; 32], oldest: Time) -> Result<Option<Vec<u8>>>;
+    /// Also forgets those from before `oldest`.
+    fn put_answer(&self, vm: Digest, binding: &[u8], now: Time, oldest: Time) -> Result<()>;
     /// Records that `later` has the disk of `earlier`. False if another VM has had it.
     fn resume_disk(&self, earlier: Digest, later: Digest) -> Result<bool>;
 
@@ -87,6 +117,7 @@ pub trait Tables {
     /// In order, with when each was put.
     fn secret_names(&self, owner: &Name) -> Result<Vec<(SecretName, Time)>>;
 
+    fn volume_owners(&self) -> Result<Vec<Name>>;
     /// In order of name: all of the owner's, or the one.
     fn volumes(&self, owner: &Name, name: Option<&Name>) -> Result<Vec<VolumeRow>>;
     fn put_volume(&self, row: &VolumeRow) -> Result<()>;
@@ -96,138 +127,4 @@ pub trait Tables {
     /// At most `limit` events after the one numbered `after`, with their numbers.
     fn events(&self, after: u64, limit: u32) -> Result<Vec<(u64, Event)>>;
     fn last_event(&self) -> Result<u64>;
-}
-
-pub struct Settings {
-    pub address: String,
-    pub acceptance: Acceptance,
-    /// Encrypted.
-    pub authority: Vec<u8>,
-}
-
-#[derive(Clone, Debug)]
-pub struct ReferenceRow {
-    /// Names the values that were added together.
-    pub release: String,
-    pub reference: Reference,
-}
-
-/// What a token enrols.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize, clap::ValueEnum)]
-#[serde(rename_all = "lowercase")]
-pub enum Member {
-    Owner,
-    Host,
-}
-
-impl fmt::Display for Member {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        serde::Serialize::serialize(self, f)
-    }
-}
-
-pub struct TokenRow {
-    pub member: Member,
-    pub name: Name,
-    pub expires: Time,
-}
-
-#[derive(Clone, Debug)]
-pub struct HostRow {
-    pub name: Name,
-    /// From its first Root VM's evidence.
-    pub chip: Option<String>,
-    pub address: String,
-    pub revoked: bool,
-}
-
-/// A grant matches if it meets every condition that is set.
-#[derive(Clone, Copy, Default)]
-pub struct GrantFilter<'a> {
-    pub owner: Option<&'a Name>,
-    pub id_prefix: &'a str,
-    pub id_after: &'a str,
-    pub image: Option<Digest>,
-}
-
-pub struct GrantRow {
-    pub id: Digest,
-    pub owner: Name,
-    /// The signed grant, encrypted.
-    pub envelope: Vec<u8>,
-    pub images: Vec<GrantedImage>,
-    pub revoked: bool,
-    pub changed: Time,
-    /// Counted from the binds in granted mode; a `put` ignores it.
-    pub binds: u64,
-}
-
-pub struct GrantedImage {
-    pub id: Digest,
-    pub reference: String,
-    /// Encrypted. A revoked grant has none.
-    pub key: Option<Vec<u8>>,
-}
-
-pub struct BindRow {
-    pub key: Digest,
-    pub launch: Option<[u8; 32]>,
-    pub nonce: [u8; 32],
-    pub grant: Digest,
-    pub mode: Mode,
-    pub receipt: Vec<u8>,
-}
-
-pub struct NameRow {
-    pub vm: Digest,
-    pub name: Name,
-    pub owner: Name,
-    pub unix_millis: u64,
-    pub expires: Time,
-    pub registration: Vec<u8>,
-}
-
-pub struct VolumeRow {
-    pub owner: Name,
-    pub name: Name,
-    /// Encrypted.
-    pub key: Vec<u8>,
-    pub record: VolumeRecord,
-}
-
-#[derive(serde::Serialize, serde::Deserialize)]
-pub struct VolumeRecord {
-    pub id: Digest,
-    pub bytes: u64,
-    pub state: State,
-    /// Whether its owner lets the next VM open any copy.
-    pub is_accepted: bool,
-    /// The size at which it was last opened, below which it cannot be set.
-    pub least_bytes: u64,
-    /// Random for each take, so that no order fits another turn, or another volume of this name.
-    pub turn: u64,
-    /// Whether the holder has said that it writes.
-    pub has_begun: bool,
-    /// The id of a VM's key.
-    pub holder: Option<Digest>,
-    /// From that VM.
-    pub heard: Time,
-    /// Where it was last opened.
-    pub host: Option<Name>,
-}
-
-/// What a bind has in common with an earlier one: the first of these that holds.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Repeated {
-    Nonce,
-    Key,
-    Launch,
-}
-
-#[derive(Clone, Debug)]
-pub struct Event {
-    pub time: Time,
-    pub kind: String,
-    pub actor: String,
-    pub detail: String,
 }

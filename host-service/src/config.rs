@@ -2,15 +2,15 @@
 
 use std::{
     collections::BTreeMap,
-    fs,
     path::{Path, PathBuf},
     time::Duration,
 };
 
-use serde::{Deserialize, Deserializer, de::Error};
+use serde::Deserialize;
+use tcx_daemon::{Log, config::duration};
 use tcx_evidence::{Platform, measure::CpuModel};
 use tcx_hardware::QuoteService;
-use tcx_pki::{Name, Result, refusal, require};
+use tcx_pki::{Name, Result, require};
 
 use crate::{
     collateral::Sources,
@@ -63,27 +63,21 @@ pub struct Config {
     pub boot_timeout: Duration,
     #[serde(default)]
     pub debug: bool,
+    pub monitor: Option<String>,
+    #[serde(default)]
+    pub log: Log,
 }
 
 impl Config {
     pub fn load(path: &Path) -> Result<Self> {
-        let text = fs::read_to_string(path).map_err(|e| {
-            refusal!(
-                NotFound,
-                "cannot read {}: {e}; write it, or name another file with --config",
-                path.display()
-            )
-        })?;
-        Self::parse(&text).map_err(|e| e.context(path.display()))
+        Self::checked(tcx_daemon::config::load(path)?).map_err(|e| e.context(path.display()))
     }
 
     pub fn socket(&self) -> PathBuf {
         self.run_dir.join("host.sock")
     }
 
-    fn parse(text: &str) -> Result<Self> {
-        let config: Self =
-            toml::from_str(text).map_err(|e| refusal!(Malformed, "{}", e.to_string().trim_end()))?;
+    fn checked(config: Self) -> Result<Self> {
         for (key, path) in
             [("state_dir", &config.state_dir), ("run_dir", &config.run_dir), ("guests", &config.guests)]
         {
@@ -124,19 +118,6 @@ impl Config {
         require!(config.default_memory_mib > 0, Malformed, "default_memory_mib must not be zero");
         require!(!config.boot_timeout.is_zero(), Malformed, "boot_timeout must not be zero");
         config.check_pool().map(|()| config)
-    }
-}
-
-pub fn duration<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Error> {
-    #[derive(Deserialize)]
-    #[serde(untagged, expecting = "a number of seconds, or a duration such as \"90s\"")]
-    enum Written {
-        Seconds(u32),
-        Text(String),
-    }
-    match Written::deserialize(deserializer)? {
-        Written::Seconds(seconds) => Ok(Duration::from_secs(seconds.into())),
-        Written::Text(text) => humantime::parse_duration(&text).map_err(D::Error::custom),
     }
 }
 
@@ -181,12 +162,12 @@ mod tests {
     use super::*;
 
     fn sim(rest: &str) -> Result<Config> {
-        Config::parse(&format!("platform = \"sim\"\n{rest}"))
+        Config::checked(tcx_daemon::config::parse(format!("platform = \"sim\"\n{rest}").as_bytes())?)
     }
 
     #[test]
     fn the_simulator_is_never_the_default() {
-        assert_eq!(Config::parse("").unwrap().platform, None);
+        assert_eq!(tcx_daemon::config::parse::<Config>(b"").unwrap().platform, None);
         let config = sim("").unwrap();
         assert_eq!(config.socket(), Path::new("/run/tcx/host.sock"));
         assert_eq!(

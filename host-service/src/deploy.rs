@@ -3,7 +3,7 @@
 use std::time::{Duration, SystemTime};
 
 use tcx_client::Deploy;
-use tcx_pki::{Code, Credential, Result, Time, refusal};
+use tcx_pki::{Code, Credential, Result, Time};
 use tcx_proto::{
     Reply,
     common::{Nonce, Signed},
@@ -69,14 +69,7 @@ impl DeployLink {
 
     /// A bare connection, for the Root VM's own TLS.
     pub async fn dial(&self) -> Result<TcpStream> {
-        let connect = async {
-            let stream = TcpStream::connect(&self.address).await?;
-            stream.set_nodelay(true).map(|()| stream)
-        };
-        deadline(CONNECT_TIMEOUT, WHO, async {
-            connect.await.map_err(|e| refusal!(Unavailable, "cannot reach {WHO} at {}: {e}", self.address))
-        })
-        .await
+        tcx_client::tcp(WHO, &self.address).await
     }
 
     async fn connect(&self) -> Result<Deploy> {

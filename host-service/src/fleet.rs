@@ -81,6 +81,16 @@ impl Fleet {
         wanted: Record,
         admit: impl Fn(Vec<Record>) -> Result<()>,
     ) -> Result<Arc<Vm>> {
+        let outcome = self.take_or_boot(wanted, admit).await;
+        self.host.metrics.acquired(&outcome);
+        outcome
+    }
+
+    async fn take_or_boot(
+        self: &Arc<Self>,
+        wanted: Record,
+        admit: impl Fn(Vec<Record>) -> Result<()>,
+    ) -> Result<Arc<Vm>> {
         struct StopUnlessKept(Option<Arc<Vm>>);
         impl Drop for StopUnlessKept {
             fn drop(&mut self) {

@@ -167,11 +167,13 @@ impl GuestHost for Service {
 
     async fn report(&self, request: Request<Progress>) -> Reply<Empty> {
         self.pace.wait().await;
-        let recorded = match request.into_inner().state {
-            Some(State::Ready(_)) => self.vm.report(Ok(())),
-            Some(State::Refused(refusal)) => self.vm.report(Err(refusal.into())),
-            None => Err(refusal!(Malformed, "the report has no state")),
+        let outcome = match request.into_inner().state {
+            Some(State::Ready(_)) => Ok(()),
+            Some(State::Refused(refusal)) => Err(refusal.into()),
+            None => return reply(Err(refusal!(Malformed, "the report has no state"))),
         };
+        self.host.metrics.attested(self.vm.record().guest, &outcome);
+        let recorded = self.vm.report(outcome);
         reply(recorded.map(|()| Empty {}))
     }
 }

@@ -7,11 +7,11 @@ use std::{
 };
 
 use tcx_client::HostIdentity;
-use tcx_pki::{Credential, Result, Token};
+use tcx_pki::{Credential, Name, Result, Role, Token};
 
 use crate::{
-    collateral::Collateral, config::Config, deploy::DeployLink, error::During, platform::Processor,
-    root_vm::RootVm, user::User, vm::Guest,
+    collateral::Collateral, config::Config, deploy::DeployLink, error::During, monitor::Metrics,
+    platform::Processor, root_vm::RootVm, user::User, vm::Guest,
 };
 
 pub struct Host {
@@ -22,14 +22,21 @@ pub struct Host {
     pub user: User,
     pub deploy: DeployLink,
     pub root_vm: RootVm,
+    pub metrics: Metrics,
 }
 
-pub async fn enrol(config: &Config, token: &Token) -> Result<()> {
+pub async fn enrol(config: &Config, token: &Token, name: Option<Name>) -> Result<()> {
     private_directory(&config.state_dir)?;
     // A token is not spent on a host that could launch nothing.
     Processor::open(config)?;
-    let identity = HostIdentity::enrol(token, &identity_dir(config)).await?;
+    let name = name.or_else(|| rustix::system::uname().nodename().to_str().ok()?.to_lowercase().parse().ok());
+    let identity = HostIdentity::enrol_as(token, &identity_dir(config), name.as_ref()).await?;
     println!("This host is enrolled in domain {}.", identity.credential.domain.id().short());
+    let Credential { domain, chain, .. } = &identity.credential;
+    let given = domain.verify_undated(chain, Role::Host)?.subject.name;
+    if name.is_some_and(|own| given.as_str().ends_with(&format!(".{own}"))) {
+        eprintln!("Its name there is {given}.");
+    }
     Ok(())
 }
 
@@ -42,6 +49,7 @@ impl Host {
             deploy: DeployLink::new(identity.owner.deploy_address.clone(), identity.credential.clone()),
             credential: identity.credential,
             root_vm: RootVm::default(),
+            metrics: Metrics::default(),
             processor,
             collateral: Collateral::open(&config)?,
             config,

@@ -9,6 +9,7 @@ mod error;
 mod fleet;
 mod guest_api;
 mod host;
+mod monitor;
 mod platform;
 mod pool;
 mod process;
@@ -32,9 +33,17 @@ mod watchdog;
 use std::{path::PathBuf, process::ExitCode};
 
 use clap::{Parser, Subcommand};
-use tcx_pki::Result;
+use tcx_pki::{Name, Result};
 
 use crate::{config::Config, error::During};
+
+const EXAMPLES: &[&str] = &[
+    "tcx-host enrol - <token",
+    "tcx-host serve",
+    "tcx-host pool",
+    "tcx-host starts --json",
+    "tcx-host proxy 0123456789ab --in 0.0.0.0:443=8443 --allow-from 10.0.0.0/8 --out 3128 --allow-to api.example:443",
+];
 
 /// Runs the confidential VMs of one host.
 #[derive(Parser)]
@@ -50,7 +59,14 @@ struct Arguments {
 #[derive(Subcommand)]
 enum Command {
     /// Join a domain, with a host token from its Deploy Service.
-    Enrol { token: String },
+    #[command(alias = "enroll")]
+    Enrol {
+        /// From `tcx-deploy token host NAME`; with -, it is read from standard input
+        token: String,
+        /// With a token for several hosts, this one's part of its name [default: the machine's]
+        #[arg(long)]
+        name: Option<Name>,
+    },
     /// Keep a Root VM alive, and start VMs for the shim.
     Serve,
     /// Show the warm pool: how many VMs are ready, and how many starts found one.
@@ -64,7 +80,7 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    match run(Arguments::parse()) {
+    match run(tcx_help::parse(EXAMPLES)) {
         Ok(()) => ExitCode::SUCCESS,
         Err(refusal) => {
             eprintln!("tcx-host: {refusal}");
@@ -77,23 +93,36 @@ fn run(arguments: Arguments) -> Result<()> {
     let runtime =
         |mut builder: tokio::runtime::Builder| builder.enable_all().build().during("start the runtime");
     let single = || runtime(tokio::runtime::Builder::new_current_thread());
-    let log = || tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).init();
     match arguments.command {
-        Command::Enrol { token } => {
-            single()?.block_on(host::enrol(&Config::load(&arguments.config)?, &token.parse()?))
+        Command::Enrol { token, name } => {
+            let token = if token == "-" {
+                std::io::read_to_string(std::io::stdin()).during("read the token")?
+            } else {
+                token
+            };
+            single()?.block_on(host::enrol(&Config::load(&arguments.config)?, &token.parse()?, name))
         }
         Command::Serve => {
-            log();
-            runtime(tokio::runtime::Builder::new_multi_thread())?
-                .block_on(serve::serve(Config::load(&arguments.config)?))
+            let config = Config::load(&arguments.config)?;
+            config.log.start();
+            runtime(tokio::runtime::Builder::new_multi_thread())?.block_on(serve::serve(config))
         }
         Command::Pool(show) => single()?.block_on(show::pool(&Config::load(&arguments.config)?, show)),
         Command::Starts(show) => single()?.block_on(show::starts(&Config::load(&arguments.config)?, show)),
         Command::Proxy(proxy) => {
-            log();
-            serve::allow_many_files()?;
-            single()?.block_on(proxy::run(&Config::load(&arguments.config)?, proxy))
+            let config = Config::load(&arguments.config)?;
+            config.log.start();
+            tcx_daemon::allow_many_files()?;
+            single()?.block_on(proxy::run(&config, proxy))
         }
         Command::SecurityProcessor(arguments) => single()?.block_on(sim::run(arguments)),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn every_command_has_an_example_that_it_takes() {
+        assert_eq!(tcx_help::faults::<super::Arguments>(super::EXAMPLES), [""; 0]);
     }
 }

@@ -29,8 +29,7 @@ const RETRY_PAUSE: Duration = Duration::from_millis(500);
 
 #[derive(clap::Args)]
 #[command(
-    group = clap::ArgGroup::new("ports").required(true).multiple(true),
-    after_help = "Example:\n  tcx-host proxy 0123456789ab --in 0.0.0.0:443=8443 --allow-from 10.0.0.0/8 --out 3128 --allow-to api.example:443"
+    group = clap::ArgGroup::new("ports").required(true).multiple(true)
 )]
 pub struct Arguments {
     /// The container's id, or the beginning of it

@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use tcx_pki::{Digest, Refusal, Result};
+use tcx_pki::{Digest, Refusal, Result, require};
 use tokio::{sync::watch, time::Instant};
 
 use crate::{
@@ -36,17 +36,26 @@ enum State {
     Failed(Refusal),
 }
 
+impl State {
+    fn failure(&self) -> Option<Refusal> {
+        match self {
+            Self::Refused(_, refusal) => Some(refusal.clone().context("this host's Root VM is not attested")),
+            Self::Failed(refusal) => Some(refusal.clone().context("this host's Root VM did not start")),
+            Self::Starting | Self::Ready(_) => None,
+        }
+    }
+}
+
 impl RootVm {
     /// Returns as soon as it is known that no VM can be attested, with the reason.
     pub async fn failure(&self) -> Refusal {
-        self.when(|state| match state {
-            State::Refused(_, refusal) => {
-                Some(refusal.clone().context("this host's Root VM is not attested"))
-            }
-            State::Failed(refusal) => Some(refusal.clone().context("this host's Root VM did not start")),
-            State::Starting | State::Ready(_) => None,
-        })
-        .await
+        self.when(State::failure).await
+    }
+
+    pub fn readiness(&self) -> Result<()> {
+        let state = self.state.borrow();
+        require!(!matches!(*state, State::Starting), Unavailable, "this host's Root VM is starting");
+        state.failure().map_or(Ok(()), Err)
     }
 
     /// Waits for a Root VM that is starting.

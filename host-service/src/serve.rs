@@ -9,10 +9,7 @@ use std::{
     time::Duration,
 };
 
-use rustix::{
-    fs::FlockOperation,
-    process::{Resource, Rlimit, getrlimit, setrlimit},
-};
+use rustix::fs::FlockOperation;
 use tcx_pki::{Name, Result, Role, refusal};
 use tcx_transport::tls;
 use tokio::{
@@ -42,7 +39,7 @@ pub async fn serve(config: Config) -> Result<()> {
     let host = Arc::new(Host::load(config)?);
     let config = &host.config;
     let _lock = lock_state(config)?;
-    allow_many_files()?;
+    tcx_daemon::allow_many_files()?;
     let mut terminate = signal(SignalKind::terminate()).during("handle signals")?;
     let mut interrupt = signal(SignalKind::interrupt()).during("handle signals")?;
 
@@ -53,6 +50,9 @@ pub async fn serve(config: Config) -> Result<()> {
         let listener = TcpListener::bind(address).await.during(format_args!("listen on {address}"))?;
         tokio::spawn(accept_owners(listener, parts.clone()));
     }
+    if let Some(address) = &config.monitor {
+        tcx_daemon::monitor::start(address, Arc::new(parts.clone())).await?;
+    }
     let listener = listen_locally(config)?;
     tokio::spawn(accept_root(listener, parts));
     let announcer = host.clone();
@@ -61,6 +61,7 @@ pub async fn serve(config: Config) -> Result<()> {
     });
 
     tracing::info!(
+        event = "serving",
         "serving {} on platform {}",
         config.socket().display(),
         host.processor.platform().describe()
@@ -73,12 +74,6 @@ pub async fn serve(config: Config) -> Result<()> {
         never = pool::keep_full(&fleet) => match never {},
     }
     fs::remove_file(config.socket()).during("remove its socket")
-}
-
-pub fn allow_many_files() -> Result<()> {
-    let files = getrlimit(Resource::Nofile);
-    setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files })
-        .during("raise its limit on open files")
 }
 
 /// After a failed `accept`, which means that descriptors or memory have run out.

@@ -29,7 +29,7 @@ pub async fn starts(config: &Config, arguments: Arguments) -> Result<()> {
     let ms = |microseconds: u64| microseconds as f64 / 1000.0;
     let data = starts.iter().map(|start| {
         let phases: Vec<_> = start.phases.iter().map(|phase| json!({"name": phase.name, "ms": ms(phase.microseconds)})).collect();
-        json!({"id": start.id, "at": Time(start.at).to_string(), "warm": start.is_warm, "ms": ms(total(&start.phases)), "phases": phases})
+        json!({"id": start.id, "at": Time(start.at).to_string(), "warm": start.is_warm, "memory_mib": start.memory_mib, "vcpus": start.vcpus, "ms": ms(total(&start.phases)), "phases": phases})
     });
     let short = |id: &str| if id.len() == 64 { id.chars().take(12).collect() } else { id.to_owned() };
     let mut lines: Vec<_> = starts

@@ -8,7 +8,10 @@ use std::{
 use tcx_pki::{Result, require};
 use tcx_proto::host::{Start, start::Phase};
 
-use crate::vm::Vm;
+use crate::{
+    monitor::Metrics,
+    vm::{Size, Vm},
+};
 
 const KEPT: usize = 256;
 const MAX_PHASES: usize = 16;
@@ -19,7 +22,7 @@ pub struct Starts(Mutex<VecDeque<Start>>);
 
 impl Starts {
     /// `phases` are the caller's. A VM has one start, so no caller can push the others' out.
-    pub fn add(&self, vm: &Vm, phases: Vec<Phase>) -> Result<()> {
+    pub fn add(&self, vm: &Vm, phases: Vec<Phase>, metrics: &Metrics) -> Result<()> {
         let is_plain =
             |name: &str| name.len() <= MAX_NAME && name.bytes().all(|byte| byte.is_ascii_lowercase());
         require!(
@@ -33,8 +36,11 @@ impl Starts {
             return Ok(());
         }
         let phases = merged(phases, if record.is_warm { Vec::new() } else { vm.laps.phases() });
-        let start = Start { id: record.id, phases, is_warm: record.is_warm, at };
-        tracing::info!("VM {} started {}", start.id, summary(&start));
+        let Size { memory_mib, vcpus } = record.size;
+        let start = Start { id: record.id, phases, is_warm: record.is_warm, at, memory_mib, vcpus };
+        metrics.started(&start);
+        let (vm, warm, ms) = (&start.id, start.is_warm, total(&start.phases) / 1000);
+        tracing::info!(event = "started", vm, warm, ms, "VM {} started {}", start.id, summary(&start));
         if starts.len() == KEPT {
             starts.pop_front();
         }

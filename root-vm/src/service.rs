@@ -1,10 +1,12 @@
 //! The calls that container VMs make.
 
+use std::time::Duration;
+
 use tcx_evidence::{Attested, Purpose};
-use tcx_pki::{Result, Role, Subject, encoding::fixed, require, statements::Receipt};
+use tcx_pki::{Code, Result, Role, Subject, encoding::fixed, require, statements::Receipt};
 use tcx_proto::{
     Reply,
-    common::{BindRequest, Chain, Version},
+    common::{BindRequest, Binding, Chain, Version},
     reply, required,
     root_vm::{CertifyRequest, Injection, root_vm_server},
 };
@@ -12,6 +14,8 @@ use tcx_transport::{Session, ask};
 use tonic::Request;
 
 use crate::{DEPLOY, RootVm};
+
+const PAUSES: [Duration; 2] = [Duration::ZERO, Duration::from_millis(500)];
 
 #[tonic::async_trait]
 impl root_vm_server::RootVm for RootVm {
@@ -39,8 +43,7 @@ impl root_vm_server::RootVm for RootVm {
             let purpose =
                 Purpose::Bind { nonce: &fixed(&request.nonce, "the nonce")?, selector: &request.selector };
             let attested = self.verify(&attestation, purpose).await?;
-            let (mut deploy, _) = self.deploy(Some(&self.guest.certified()?.0)).await?;
-            let binding = ask(DEPLOY, deploy.bind(request)).await?;
+            let binding = self.pass_on(request).await?;
             Ok(Injection { chain: Some(self.issue(&attested, &binding.receipt)?), binding: Some(binding) })
         };
         reply(bind.await)
@@ -48,6 +51,24 @@ impl root_vm_server::RootVm for RootVm {
 }
 
 impl RootVm {
+    /// Asks again if no answer comes, as when a replica ends: the VM is spent, and has no other chance.
+    async fn pass_on(&self, request: BindRequest) -> Result<Binding> {
+        let connect = async || self.deploy(Some(&self.guest.certified()?.0)).await.map(|(deploy, _)| deploy);
+        let mut answer = async { ask(DEPLOY, connect().await?.bind(request.clone())).await }.await;
+        for pause in PAUSES {
+            if !answer.as_ref().is_err_and(|refusal| refusal.code == Code::Unavailable) {
+                break;
+            }
+            tokio::time::sleep(pause).await;
+            match async { ask(DEPLOY, connect().await?.bind_again(request.clone())).await }.await {
+                // An older service has no such call, and the first failure says more.
+                Err(refusal) if refusal.code == Code::UnsupportedVersion => break,
+                later => answer = later,
+            }
+        }
+        answer
+    }
+
     /// Certifies an attested VM for as long as the Root VM itself is certified. With the VM's
     /// receipt, the certificate names its owner.
     fn issue(&self, vm: &Attested, receipt: &[u8]) -> Result<Chain> {

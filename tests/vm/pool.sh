@@ -29,6 +29,7 @@ test_a_start_takes_a_clean_vm_from_the_pool_and_is_checked_as_ever() {
 
     id=$(docker run -d --runtime tcx --memory 256m "$REGISTRY/warm")
     tcx attest "$id"
+    assert_eq 512 "$(tcx-host starts --json | jq 'last.memory_mib')"
     assert_eq 'warm 1 0' "$(last_start) $(tcx-host pool --json | jq -r '"\(.warm) \(.cold)"')"
     # Nothing is left of its rehearsal: a sealed layer has four devices, and so has the writable disk.
     assert_eq "$((256 << 20)) 9 eth0 lo" "$(tcx exec "$id" -- sh -c \

@@ -1,27 +1,27 @@
 //! A connection to the Deploy Service.
 
-use std::time::Duration;
-
 use tcx_evidence::References;
-use tcx_pki::{Credential, Digest, Domain, Result, Role, Time, refusal, statements::RootVmList};
+use tcx_pki::{Credential, Digest, Domain, Result, Role, Time, statements::RootVmList};
 use tcx_proto::{
     common::{Empty, Version},
     deploy::{
-        deploy_client::DeployClient, directory_client::DirectoryClient, host_list, vault_client::VaultClient,
+        deploy_client::DeployClient, directory_client::DirectoryClient, host_list,
+        oversight_client::OversightClient, vault_client::VaultClient,
     },
 };
-use tcx_transport::{Clock, Session, ask, channel, deadline, greet, tls};
-use tokio::net::TcpStream;
+use tcx_transport::{Clock, Session, ask, channel, greet, tls};
 use tonic::transport::Channel;
 
+use crate::tcp;
+
 pub(crate) const WHO: &str = "the Deploy Service";
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Clone)]
 pub struct Deploy {
     pub rpc: DeployClient<Channel>,
     pub directory: DirectoryClient<Channel>,
     pub vault: VaultClient<Channel>,
+    pub oversight: OversightClient<Channel>,
     pub domain: Domain,
 }
 
@@ -61,15 +61,6 @@ pub(crate) async fn dial(
     let channel = channel(tls.io).await?;
     let (mut rpc, directory) = (DeployClient::new(channel.clone()), DirectoryClient::new(channel.clone()));
     greet(WHO, rpc.hello(Version::ours())).await?;
-    Ok((Deploy { rpc, directory, vault: VaultClient::new(channel), domain: tls.domain }, tls.session))
-}
-
-pub(crate) async fn tcp(who: &str, address: &str) -> Result<TcpStream> {
-    let connect = async {
-        let io = TcpStream::connect(address).await.and_then(|io| io.set_nodelay(true).map(|()| io));
-        io.map_err(|e| {
-            refusal!(Unavailable, "cannot reach {who} at {address}: {e}; check that it is running")
-        })
-    };
-    deadline(CONNECT_TIMEOUT, &format!("{who} at {address}"), connect).await
+    let (vault, oversight) = (VaultClient::new(channel.clone()), OversightClient::new(channel));
+    Ok((Deploy { rpc, directory, vault, oversight, domain: tls.domain }, tls.session))
 }

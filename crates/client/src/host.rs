@@ -88,7 +88,7 @@ impl Host {
             Self::Network { address, credential, now } => {
                 let server =
                     tls::Server { domain: credential.domain.id(), role: Role::Host, now: Some(*now) };
-                let io = crate::deploy::tcp(WHO, address).await?;
+                let io = crate::tcp(WHO, address).await?;
                 notice_silence(&io);
                 greeted(tls::connect(io, server, Some(credential)).await?.io).await
             }

@@ -57,7 +57,7 @@ struct Stored {
 
 impl Identity {
     pub async fn enrol(token: &Token, dir: &Path) -> Result<Self> {
-        Stored::create(token, false, dir).await?.owner()
+        Stored::create(token, false, None, dir).await?.owner()
     }
 
     pub fn load(dir: &Path) -> Result<Self> {
@@ -72,7 +72,12 @@ impl Identity {
 
 impl HostIdentity {
     pub async fn enrol(token: &Token, dir: &Path) -> Result<Self> {
-        Stored::create(token, true, dir).await?.host()
+        Self::enrol_as(token, dir, None).await
+    }
+
+    /// A token for several hosts needs `name`, and any other ignores it.
+    pub async fn enrol_as(token: &Token, dir: &Path, name: Option<&Name>) -> Result<Self> {
+        Stored::create(token, true, name, dir).await?.host()
     }
 
     pub fn load(dir: &Path) -> Result<Self> {
@@ -82,7 +87,7 @@ impl HostIdentity {
 
 impl Stored {
     /// The file is opened first, so that a token is not spent on keys that cannot be kept.
-    async fn create(token: &Token, as_host: bool, dir: &Path) -> Result<Self> {
+    async fn create(token: &Token, as_host: bool, name: Option<&Name>, dir: &Path) -> Result<Self> {
         let path = dir.join(FILE);
         require!(
             !path.exists(),
@@ -95,7 +100,7 @@ impl Stored {
         let mut file = NamedTempFile::new_in(dir).map_err(unwritable)?;
 
         let key = SigningKey::generate();
-        let (domain, enrolment) = enrol(token, &key, as_host).await?;
+        let (domain, enrolment) = enrol(token, &key, as_host, name).await?;
         let stored = Self {
             version: VERSION,
             deploy_address: token.address.clone(),

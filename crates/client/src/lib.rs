@@ -11,9 +11,11 @@ mod identity;
 pub mod kubectl;
 mod laps;
 mod one_off;
+mod oversight;
 mod pod_route;
 pub mod remote;
 mod secrets;
+mod tcp;
 mod volumes;
 
 pub use agent::{Agent, Lane, Opened};
@@ -24,3 +26,4 @@ pub use identity::{HostIdentity, Identity};
 pub use laps::Laps;
 pub use one_off::{Brought, OneOff, OwnImage};
 pub use pod_route::PodRoute;
+pub use tcp::tcp;

@@ -50,10 +50,7 @@ impl PodRoute {
             None => kubectl.insert(Kubectl::start(&self.pod).await?).port,
         };
         let (near, far) = io::duplex(BUFFER);
-        tokio::spawn(relay(
-            crate::deploy::tcp("kubectl", &format!("{}:{port}", Ipv4Addr::LOCALHOST)).await?,
-            far,
-        ));
+        tokio::spawn(relay(crate::tcp("kubectl", &format!("{}:{port}", Ipv4Addr::LOCALHOST)).await?, far));
         Ok(near)
     }
 

@@ -60,6 +60,8 @@ pub struct Appraisal {
     pub details: BTreeMap<&'static str, serde_json::Value>,
     checks: Vec<Check>,
     pub(crate) chip: Option<Chip>,
+    /// SEV-SNP's product and levels.
+    pub(crate) firmware: Option<String>,
 }
 
 impl Check {
@@ -87,6 +89,7 @@ impl Appraisal {
             details: BTreeMap::new(),
             checks: checks.iter().copied().map(Check::skipped).collect(),
             chip: None,
+            firmware: None,
         }
     }
 

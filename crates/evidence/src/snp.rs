@@ -170,6 +170,7 @@ fn check_firmware(out: &mut Appraisal, report: &Report<'_>, chain: &Chain, accep
     // A guest that was launched before an update has been exposed to the older firmware.
     let tcb = report.tcb(product).lowest(report.launch_tcb(product));
     let fact = format!("the {product} has the firmware {tcb}");
+    out.firmware = Some(format!("{product}:{tcb}"));
     out.tcb_status = Some(match acceptance.floors.get(&product) {
         Some(floor) if tcb.meets(*floor) => {
             out.record("firmware", Ok(fact));

@@ -33,6 +33,8 @@ pub struct Attested {
     pub chip: Chip,
     /// SNP's name for this launch, which the guest cannot change. TDX has none.
     pub launch: Option<[u8; 32]>,
+    /// For people: SEV-SNP's product and levels, or TDX's status.
+    pub firmware: String,
 }
 
 impl References {
@@ -68,6 +70,15 @@ impl References {
             ReplayedEvidence,
             "the evidence was made for another key, connection or request: it was replayed"
         );
-        Ok(Attested { key, pinned_grant, platform, measurement, chip: chip.clone(), launch: claims.launch })
+        let firmware = appraisal.firmware.clone().or(appraisal.tcb_status.clone()).unwrap_or_default();
+        Ok(Attested {
+            key,
+            pinned_grant,
+            platform,
+            measurement,
+            chip: chip.clone(),
+            launch: claims.launch,
+            firmware,
+        })
     }
 }

@@ -1,7 +1,5 @@
 //! The store as one SQLite file.
 
-mod tables;
-
 use std::{
     fs::File,
     os::unix::fs::OpenOptionsExt,
@@ -10,10 +8,17 @@ use std::{
     time::Duration,
 };
 
-use rusqlite::{Connection, OpenFlags, TransactionBehavior};
-use tcx_pki::{Refusal, Result, refusal, require};
+use rusqlite::{
+    Connection, OpenFlags, ToSql, TransactionBehavior, params_from_iter,
+    types::{Null, ValueRef},
+};
+use tcx_pki::{Refusal, Result, refusal};
 
-use super::{Store, Tables};
+use super::{
+    Store, Tables,
+    sql::{Row, Sql, Value, pending},
+    tables::Rows,
+};
 
 /// A database at version N has had the first N. One that was released never changes.
 const MIGRATIONS: &[&str] = &[
@@ -22,9 +27,12 @@ const MIGRATIONS: &[&str] = &[
     include_str!("migrations/0003-names.sql"),
     include_str!("migrations/0004-secrets.sql"),
     include_str!("migrations/0005-volumes.sql"),
+    include_str!("migrations/0006-operations.sql"),
 ];
 
 const BUSY_TIMEOUT: Duration = Duration::from_secs(30);
+/// More than there are.
+const STATEMENTS: usize = 128;
 
 pub struct Sqlite(Mutex<Connection>);
 
@@ -45,6 +53,7 @@ impl Sqlite {
             let mut connection =
                 Connection::open_with_flags(path, OpenFlags::SQLITE_OPEN_READ_WRITE).map_err(failed)?;
             connection.busy_timeout(BUSY_TIMEOUT).map_err(failed)?;
+            connection.set_prepared_statement_cache_capacity(STATEMENTS);
             // A bind must be on disk before its keys leave.
             let pragmas = "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON; PRAGMA secure_delete = ON";
             connection.execute_batch(pragmas).map_err(failed)?;
@@ -53,15 +62,66 @@ impl Sqlite {
         };
         open().map_err(|e: Refusal| e.context(path.display()))
     }
+
+    /// Leaves all of it in the one file, if nobody else has that open.
+    pub fn close(self) -> Result<()> {
+        let connection = self.0.into_inner().unwrap_or_else(PoisonError::into_inner);
+        // Unlike a close, this fails if the journal cannot be emptied.
+        connection.execute_batch("PRAGMA journal_mode = DELETE").map_err(failed)?;
+        connection.close().map_err(|(_, error)| failed(error))
+    }
+
+    fn within(
+        &self,
+        behaviour: TransactionBehavior,
+        work: &mut dyn FnMut(&dyn Tables) -> Result<()>,
+    ) -> Result<()> {
+        let mut connection = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let transaction = connection.transaction_with_behavior(behaviour).map_err(failed)?;
+        work(&Rows(&*transaction))?;
+        transaction.commit().map_err(failed)
+    }
 }
 
 impl Store for Sqlite {
     fn transaction(&self, work: &mut dyn FnMut(&dyn Tables) -> Result<()>) -> Result<()> {
-        let mut connection = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        let transaction =
-            connection.transaction_with_behavior(TransactionBehavior::Immediate).map_err(failed)?;
-        work(&tables::Rows(&transaction))?;
-        transaction.commit().map_err(failed)
+        self.within(TransactionBehavior::Immediate, work)
+    }
+
+    /// Only this process waits for it.
+    fn snapshot(&self, work: &mut dyn FnMut(&dyn Tables) -> Result<()>) -> Result<()> {
+        self.within(TransactionBehavior::Deferred, work)
+    }
+}
+
+impl Sql for Connection {
+    fn query(&self, sql: &str, params: &[Value]) -> Result<Vec<Row>> {
+        let mut statement = self.prepare_cached(sql).map_err(failed)?;
+        let columns = 0..statement.column_count();
+        let read = |row: &rusqlite::Row<'_>| {
+            let value = |column| {
+                Ok(match row.get_ref(column)? {
+                    ValueRef::Null => Value::Null,
+                    ValueRef::Text(_) => Value::Text(row.get(column)?),
+                    ValueRef::Blob(bytes) => Value::Bytes(bytes.into()),
+                    ValueRef::Integer(_) | ValueRef::Real(_) => Value::Integer(row.get(column)?),
+                })
+            };
+            columns.clone().map(value).collect::<rusqlite::Result<_>>().map(Row)
+        };
+        statement
+            .query_map(params_from_iter(params.iter().map(parameter)), read)
+            .and_then(Iterator::collect)
+            .map_err(failed)
+    }
+}
+
+fn parameter(value: &Value) -> &dyn ToSql {
+    match value {
+        Value::Null => &Null,
+        Value::Integer(number) => number,
+        Value::Text(text) => text,
+        Value::Bytes(bytes) => bytes,
     }
 }
 
@@ -69,13 +129,7 @@ fn migrate(connection: &mut Connection, migrations: &[&str]) -> Result<()> {
     let transaction = connection.transaction_with_behavior(TransactionBehavior::Immediate).map_err(failed)?;
     let version: u32 =
         transaction.pragma_query_value(None, "user_version", |row| row.get(0)).map_err(failed)?;
-    let newest = migrations.len();
-    require!(
-        version as usize <= newest,
-        UnsupportedVersion,
-        "the database has version {version}, and this release reads up to {newest}; upgrade tcx-deploy"
-    );
-    for (number, migration) in (1u32..).zip(migrations).skip(version as usize) {
+    for (number, migration) in pending(migrations, version.into())? {
         transaction
             .execute_batch(migration)
             .and_then(|()| transaction.pragma_update(None, "user_version", number))

@@ -15,7 +15,10 @@ impl Speed for Api {
     async fn started(&self, request: Request<Start>) -> Reply<Empty> {
         let Start { id, phases, .. } = request.into_inner();
         let vm = self.own(&id).and_then(|id| self.parts.fleet.get(&id));
-        reply(vm.and_then(|vm| self.parts.fleet.starts.add(&vm, phases)).map(|()| Empty {}))
+        reply(
+            vm.and_then(|vm| self.parts.fleet.starts.add(&vm, phases, &self.parts.host.metrics))
+                .map(|()| Empty {}),
+        )
     }
 
     async fn list_starts(&self, _: Request<Empty>) -> Reply<Starts> {

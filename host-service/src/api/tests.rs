@@ -37,6 +37,7 @@ impl Scene {
             format!("platform = 'sim'\nstate_dir = {:?}\ncollateral.fetch = false\n{more}", dir.path());
         let config = toml::from_str(&text).unwrap();
         let host = Host {
+            metrics: Default::default(),
             processor: Processor::open(&config).unwrap(),
             collateral: Collateral::open(&config).unwrap(),
             user: User { uid: 1, gid: 1 },

@@ -40,7 +40,8 @@ impl Config {
             require!(
                 size.vcpus > 0 && size.memory_mib >= LEAST_VM_MIB,
                 Malformed,
-                "a VM of the pool needs at least 1 of vcpus and {LEAST_VM_MIB} of memory_mib"
+                "class {} of the pool is too small: vcpus must be at least 1, and memory_mib at least {LEAST_VM_MIB}",
+                number + 1
             );
             check_size(size).map_err(|e| e.context("pool"))?;
             require!(

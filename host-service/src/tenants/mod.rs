@@ -12,13 +12,13 @@ use std::{
 };
 
 use serde::Deserialize;
+use tcx_daemon::config::duration;
 use tcx_pki::{Digest, Name, Result, refusal, require};
 use tcx_proto::host::{AcquireRequest, AttachDisksRequest, quota::Amounts};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 pub use self::store::Store;
 use crate::{
-    config::duration,
     error::{During, blocking},
     fleet::{Fleet, check_id},
     host::Host,

@@ -207,8 +207,8 @@ impl Vm {
             };
             if changes {
                 match &next {
-                    Phase::Refused(refusal) => tracing::warn!("VM {id} was refused: {refusal}"),
-                    _ => tracing::info!("VM {id} is attested"),
+                    Phase::Refused(refusal) => tracing::warn!(event = "refused", vm = id, code = %refusal.code, "VM {id} was refused: {refusal}"),
+                    _ => tracing::info!(event = "attested", vm = id, "VM {id} is attested"),
                 }
                 *phase = next;
             }
@@ -253,7 +253,7 @@ impl Vm {
         }
         let _no_more_devices = self.attaching.lock().await;
         remove_directory(&self.dir).await;
-        tracing::info!("VM {id} ended: {reason}");
+        tracing::info!(event = "ended", vm = id, code = %reason.code, "VM {id} ended: {reason}");
         self.phase.send_replace(Phase::Ended(reason));
     }
 

@@ -2,6 +2,7 @@
 
 mod attest;
 mod connections;
+mod fleet;
 
 use std::{
     env, fs,
@@ -11,6 +12,7 @@ use std::{
 };
 
 use anyhow::{Result, bail, ensure};
+use tcx_evidence::Measurement;
 use tcx_pki::Secret;
 
 fn main() -> Result<()> {
@@ -26,6 +28,12 @@ fn main() -> Result<()> {
         ["channel", name] => connections::dial_channels(name),
         ["tls", address] => connections::dial_tls(address),
         ["attest", state, firmware, domain] => attest::run(state.as_ref(), firmware, domain.parse()?),
+        ["fleet", token, count, measurement, directory] => fleet::run(
+            &token.parse()?,
+            count.parse()?,
+            Measurement(hex::FromHex::from_hex(measurement)?),
+            directory.as_ref(),
+        ),
         _ => bail!("tests/bench runs this program"),
     }
 }

@@ -5,9 +5,12 @@ use std::io::Write;
 use anyhow::Result;
 use tcx_deploy::Service;
 use tcx_evidence::{
+    Acceptance,
     snp::{Floor, Product, Tcb},
     tdx::{self, TcbStatus},
 };
+
+use crate::effects;
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum Choice {
@@ -32,10 +35,13 @@ pub struct Command {
     /// The whole list of TDX statuses; UpToDate is always on it
     #[arg(long, value_name = "STATUS", value_delimiter = ',', value_parser = tdx::parse_status)]
     tcb_status: Option<Vec<TcbStatus>>,
+    /// Change nothing, and say which hosts it would shut out or let in
+    #[arg(long)]
+    dry_run: bool,
 }
 
 pub fn run(command: Command, service: &Service, out: &mut impl Write) -> Result<()> {
-    let accepted = service.accept(|acceptance| {
+    let change = |acceptance: &mut Acceptance| {
         acceptance.floors.retain(|product, _| !command.no_floor.contains(product));
         command.floor.iter().for_each(|floor| floor.set_in(&mut acceptance.floors));
         acceptance.require_crl =
@@ -46,8 +52,19 @@ pub fn run(command: Command, service: &Service, out: &mut impl Write) -> Result<
             acceptance.tcb_statuses =
                 statuses.into_iter().filter(|status| *status != TcbStatus::UpToDate).collect();
         }
+    };
+    if !command.dry_run {
+        return show(&service.accept(change)?, out);
+    }
+    let (rules, found) = service.dry_run(|rules| {
+        change(&mut rules.acceptance);
+        Ok(())
     })?;
+    show(&rules.acceptance, out)?;
+    Ok(effects::show(&found, out)?)
+}
 
+fn show(accepted: &Acceptance, out: &mut impl Write) -> Result<()> {
     let word = |is_accepted| if is_accepted { "accept" } else { "refuse" };
     for product in Product::ALL {
         let floor =

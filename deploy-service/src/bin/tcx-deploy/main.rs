@@ -1,39 +1,61 @@
 //! `tcx-deploy`: the service, and its operator's commands. `docs/domain.md` describes them.
 
 mod accept;
+mod config;
+mod effects;
+mod reference;
+mod serve;
 
 use std::{
-    fs::DirBuilder,
     io::{self, Write},
-    os::unix::fs::DirBuilderExt,
-    path::{Path, PathBuf},
+    path::PathBuf,
     process::ExitCode,
-    sync::Arc,
-    time::{Duration, SystemTime},
+    time::Duration,
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, bail};
 use clap::{Parser, Subcommand};
-use tcx_deploy::{MasterKey, Member, Service, store::Sqlite};
-use tcx_hardware::release::Values;
+use tcx_deploy::{Member, Service};
 use tcx_pki::Name;
-use tokio::signal::unix::{SignalKind, signal};
+
+use crate::config::Config;
 
 const SIM_WARNING: &str = "This domain accepts simulated evidence (simulated: not confidential): any of its hosts can take any granted key.";
+
+const AFTER_RESTORE: &str = "It knows nothing that happened later, and releases no key yet. Start the service, and then:
+  1. Stop every replica that still has the old database.
+  2. Repeat each later `host revoke`, `reference rm` and `accept`.
+  3. Have the owners repeat their later revocations and changes of secrets. `tcx audit` shows each where its log ends.
+  4. Run `tcx-deploy confirm-restore`.
+Tokens are gone, and each volume needs `tcx volume accept-rollback`. \"Backups\" in the manual says what else is forgotten.";
+
+const EXAMPLES: &[&str] = &[
+    "tcx-deploy init --address deploy.example:7443",
+    "tcx-deploy reference add /usr/share/tcx/guests",
+    "tcx-deploy serve",
+    "tcx-deploy token owner alice",
+    "tcx-deploy token host rack1 --count 50 --expires 2h",
+    "tcx-deploy reference ls",
+    "tcx-deploy reference rm --dry-run 5d41402abc4b",
+    "tcx-deploy accept --dry-run --floor Milan:snp=24,microcode=213",
+    "tcx-deploy host ls --json",
+    "tcx-deploy host revoke rack1",
+    "tcx-deploy audit --json",
+    "tcx-deploy backup /backups/monday",
+    "tcx-deploy restore /backups/monday --master-key /keys/master.key",
+    "tcx-deploy confirm-restore",
+];
 
 /// The Deploy Service: a domain's certificate authority, hosts, grants and keys
 #[derive(Parser)]
 #[command(name = "tcx-deploy", version)]
 struct Arguments {
-    /// The directory of the domain's database
-    #[arg(
-        long,
-        global = true,
-        value_name = "DIR",
-        env = "TCX_DEPLOY_STATE",
-        default_value = "/var/lib/tcx-deploy"
-    )]
-    state: PathBuf,
+    /// The configuration file, which options override [default: /etc/tcx/deploy.toml, if it exists]
+    #[arg(long, global = true, value_name = "FILE", env = "TCX_DEPLOY_CONFIG")]
+    config: Option<PathBuf>,
+    /// The directory of the domain's database [default: /var/lib/tcx-deploy]
+    #[arg(long, global = true, value_name = "DIR", env = "TCX_DEPLOY_STATE")]
+    state: Option<PathBuf>,
     /// The key that encrypts the database's secrets [default: DIR/master.key]
     #[arg(long, global = true, value_name = "FILE", env = "TCX_DEPLOY_MASTER_KEY")]
     master_key: Option<PathBuf>,
@@ -61,17 +83,20 @@ enum Command {
         #[arg(long, value_name = "DURATION", env = "TCX_DEPLOY_CERTIFICATE_LIFETIME", value_parser = lifetime)]
         certificate_lifetime: Option<Duration>,
     },
-    /// Print a token that enrols one owner or one host
+    /// Print a token that enrols one owner, one host, or several hosts
     Token {
         member: Member,
         name: Name,
         /// How long the token can be used
         #[arg(long, value_name = "DURATION", default_value = "24h", value_parser = humantime::parse_duration)]
         expires: Duration,
+        /// Enrol up to this many hosts, each as NAME.ITS-OWN. It replaces NAME's last such token; 0 only withdraws that
+        #[arg(long, value_name = "N")]
+        count: Option<u32>,
     },
     /// The guest images that the domain accepts
     #[command(subcommand)]
-    Reference(ReferenceCommand),
+    Reference(reference::Command),
     /// Show or change which genuine platforms are good enough
     Accept(accept::Command),
     /// The enrolled hosts
@@ -83,35 +108,29 @@ enum Command {
         #[arg(long)]
         json: bool,
     },
-}
-
-#[derive(Subcommand)]
-enum ReferenceCommand {
-    /// Accept a release beside the others, and print its name
-    Add {
-        /// The release's directory, or what `tcx measure` printed of it; - for standard input
-        #[arg(value_name = "PATH")]
-        release: PathBuf,
-    },
-    /// List the accepted measurements
-    #[command(alias = "list")]
-    Ls,
-    /// Refuse new VMs of a release
-    #[command(alias = "remove")]
-    Rm { release: String },
+    /// Write the domain to a new file, while it is in service
+    Backup { file: PathBuf },
+    /// Fill an empty database from a backup, and print the domain's id. It releases no key until it is confirmed
+    Restore { file: PathBuf },
+    /// Put a restored domain into service, once later revocations have been repeated
+    ConfirmRestore,
 }
 
 #[derive(Subcommand)]
 enum HostCommand {
     /// List the hosts
     #[command(alias = "list")]
-    Ls,
+    Ls {
+        /// Print a JSON array, with each host's release, firmware, expiry and last refusal
+        #[arg(long)]
+        json: bool,
+    },
     /// Refuse a host's chip, for good
     Revoke { name: Name },
 }
 
 fn main() -> ExitCode {
-    match run(Arguments::parse()) {
+    match run(tcx_help::parse(EXAMPLES)) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error)
             if error.downcast_ref::<io::Error>().is_some_and(|e| e.kind() == io::ErrorKind::BrokenPipe) =>
@@ -126,125 +145,67 @@ fn main() -> ExitCode {
 }
 
 fn run(arguments: Arguments) -> Result<()> {
-    let mut service = arguments.service()?;
-    let mut out = io::stdout();
+    let (mut config, mut out) = (Config::load(arguments.config.as_deref())?, io::stdout());
+    config.state_dir = arguments.state.unwrap_or(config.state_dir);
+    config.master_key = arguments.master_key.or(config.master_key);
     match arguments.command {
-        Command::Init { allow_sim, .. } => {
+        Command::Init { address, allow_sim } => {
+            let service = config.create(&address, allow_sim)?;
             if allow_sim {
                 eprintln!("{SIM_WARNING}");
             }
             writeln!(out, "{}", service.domain().id())?;
         }
         Command::Serve { listen, certificate_lifetime } => {
-            service.lifetimes.root_vm = certificate_lifetime.unwrap_or(service.lifetimes.root_vm);
-            tokio::runtime::Runtime::new()?.block_on(serve(service, listen))?
+            config.listen = listen.or(config.listen);
+            config.certificate_lifetime = certificate_lifetime.unwrap_or(config.certificate_lifetime);
+            tokio::runtime::Runtime::new()?.block_on(serve::run(config.open()?, config))?
         }
-        Command::Token { member, name, expires } => {
-            writeln!(out, "{}", *service.token(member, name, expires)?.expose())?
+        Command::Token { member, name, expires, count: None } => {
+            writeln!(out, "{}", *config.open()?.token(member, name, expires)?.expose())?
         }
-        Command::Reference(ReferenceCommand::Add { release }) => {
-            writeln!(out, "{}", service.add_references(&values(&release)?.references())?)?
+        Command::Token { member: Member::Owner, .. } => {
+            bail!("--count is for hosts; each owner has a token of its own")
         }
-        Command::Reference(ReferenceCommand::Ls) => {
-            for row in service.references()? {
-                let reference = row.reference;
-                writeln!(
-                    out,
-                    "{}\t{}\t{}\t{}",
-                    row.release,
-                    reference.role,
-                    reference.measurement,
-                    reference.platform.describe()
-                )?;
+        Command::Token { name, expires, count: Some(count), .. } => {
+            let token = config.open()?.fleet_token(name, count, expires)?;
+            if count > 0 {
+                writeln!(out, "{}", *token.expose())?
             }
         }
-        Command::Reference(ReferenceCommand::Rm { release }) => {
-            for other in service.remove_references(&release)? {
-                eprintln!(
-                    "tcx-deploy: warning: some of its values are still accepted, as part of release {other}"
-                );
+        Command::Reference(command) => reference::run(command, &config.open()?, &mut out)?,
+        Command::Host(HostCommand::Ls { json: true }) => {
+            writeln!(out, "{:#}", serde_json::json!(config.open()?.host_states()?))?
+        }
+        Command::Host(HostCommand::Ls { json: false }) => {
+            for host in config.open()?.hosts()? {
+                let (state, chip) =
+                    (if host.revoked { "revoked" } else { "enrolled" }, host.chip.as_deref().unwrap_or("-"));
+                writeln!(out, "{}\t{state}\t{chip:.32}\t{}", host.name, host.address)?;
             }
         }
-        Command::Host(HostCommand::Ls) => {
-            for host in service.hosts()? {
-                let state = if host.revoked { "revoked" } else { "enrolled" };
-                writeln!(
-                    out,
-                    "{}\t{state}\t{:.32}\t{}",
-                    host.name,
-                    host.chip.as_deref().unwrap_or("-"),
-                    host.address
-                )?;
-            }
+        Command::Host(HostCommand::Revoke { name }) => config.open()?.revoke_host(&name)?,
+        Command::Accept(command) => accept::run(command, &config.open()?, &mut out)?,
+        Command::Audit { json } => audit(&config.open()?, json, &mut out)?,
+        Command::Backup { file } => {
+            config.open()?.back_up(&file)?;
+            eprintln!(
+                "It opens only with {}, which is not in it. Keep a copy of that elsewhere.",
+                config.master_key().display()
+            );
         }
-        Command::Host(HostCommand::Revoke { name }) => service.revoke_host(&name)?,
-        Command::Accept(command) => accept::run(command, &service, &mut out)?,
-        Command::Audit { json } => audit(&service, json, &mut out)?,
+        Command::Restore { file } => {
+            let service = config.restore(&file)?;
+            service.held()?.inspect(|time| eprintln!("The domain is as it was at {time}. {AFTER_RESTORE}"));
+            writeln!(out, "{}", service.domain().id())?;
+        }
+        Command::ConfirmRestore => config.open()?.confirm_restore()?,
     }
     Ok(())
-}
-
-impl Arguments {
-    fn service(&self) -> Result<Service> {
-        let database = self.state.join("deploy.db");
-        let master = self.master_key.clone().unwrap_or_else(|| self.state.join("master.key"));
-        let (clock, state) = (Arc::new(SystemTime::now), self.state.display());
-        if let Command::Init { address, allow_sim } = &self.command {
-            DirBuilder::new()
-                .recursive(true)
-                .mode(0o700)
-                .create(&self.state)
-                .with_context(|| format!("cannot create {state}; choose another --state"))?;
-            let store = Arc::new(Sqlite::create(&database)?);
-            return Ok(Service::create(
-                store,
-                MasterKey::read_or_create(&master)?,
-                clock,
-                address,
-                *allow_sim,
-            )?);
-        }
-        let exists = database.try_exists().with_context(|| format!("cannot read {state}"))?;
-        ensure!(
-            exists,
-            "there is no domain in {state}; create one with `tcx-deploy init`, or name another --state"
-        );
-        Ok(Service::open(Arc::new(Sqlite::open(&database)?), MasterKey::read(&master)?, clock)?)
-    }
 }
 
 fn lifetime(text: &str) -> Result<Duration> {
-    let lifetime = humantime::parse_duration(text)?;
-    ensure!(
-        (Duration::from_secs(10)..=Duration::from_secs(30 * 24 * 3600)).contains(&lifetime),
-        "choose from 10s, which leaves time to renew, to 30d"
-    );
-    Ok(lifetime)
-}
-
-fn values(path: &Path) -> Result<Values> {
-    if path.is_dir() {
-        return Ok(Values::measure(path, None)?);
-    }
-    let text =
-        if path == Path::new("-") { io::read_to_string(io::stdin()) } else { std::fs::read_to_string(path) };
-    Ok(Values::parse(text.with_context(|| format!("cannot read {}", path.display()))?.as_bytes())?)
-}
-
-async fn serve(service: Service, listen: Option<String>) -> Result<()> {
-    tracing_subscriber::fmt().with_writer(io::stderr).with_target(false).init();
-    let settings = service.settings()?;
-    let listen = listen
-        .unwrap_or_else(|| format!("0.0.0.0:{}", settings.address.rsplit(':').next().unwrap_or_default()));
-    let listener =
-        tokio::net::TcpListener::bind(&listen).await.with_context(|| format!("cannot listen on {listen}"))?;
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    tracing::info!("serving domain {} on {listen}", service.domain().id());
-    if settings.acceptance.simulator_root.is_some() {
-        tracing::warn!("{SIM_WARNING}");
-    }
-    tokio::select! { () = service.listen(listener) => {}, _ = terminate.recv() => {}, _ = interrupt.recv() => {} }
-    Ok(())
+    config::check_lifetime(humantime::parse_duration(text)?)
 }
 
 fn audit(service: &Service, json: bool, out: &mut impl Write) -> Result<()> {
@@ -261,5 +222,13 @@ fn audit(service: &Service, json: bool, out: &mut impl Write) -> Result<()> {
                 writeln!(out, "{number}\t{}\t{}\t{}\t{}", event.time, event.kind, event.actor, event.detail)?;
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn every_command_has_an_example_that_it_takes() {
+        assert_eq!(tcx_help::faults::<super::Arguments>(super::EXAMPLES), [""; 0]);
     }
 }

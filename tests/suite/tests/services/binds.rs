@@ -24,7 +24,7 @@ use tonic::Request;
 
 use crate::world::{Host, Launch, Scene, Upstream, Vm, refused};
 
-async fn request(guest: &Guest, selector: &Selector) -> BindRequest {
+pub async fn request(guest: &Guest, selector: &Selector) -> BindRequest {
     let (nonce, selector) = (random(), selector.encode_to_vec());
     let attestation = guest.attest(Purpose::Bind { nonce: &nonce, selector: &selector }).await.unwrap();
     BindRequest { attestation: Some(attestation.into()), nonce: nonce.into(), selector }

@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::SystemTime};
 
 use tcx_client::{Deploy, HostIdentity, Identity};
-use tcx_deploy::{MasterKey, Member, Service, store::Sqlite};
+use tcx_deploy::{MasterKey, Member, Service};
 use tcx_pki::{Code, Result, Role, Secret, SigningKey, Token};
 use tcx_proto::deploy::{EnrolRequest, deploy_client::DeployClient};
 use tcx_sim::Chip;
@@ -63,6 +63,7 @@ async fn enrolment_needs_the_key_in_this_very_session() {
         key: key.public().0.into(),
         proof: key.sign(Token::PROOF_KIND, &[0; 32]),
         as_host: false,
+        name: String::new(),
     };
     refused(
         ask("", DeployClient::new(channel(tls.io).await.unwrap()).enrol(request)).await,
@@ -121,7 +122,7 @@ async fn an_open_connection_does_not_outlive_its_certificate() {
 async fn a_domain_reopens_only_with_its_master_key_and_is_never_replaced() {
     let world = World::new().await;
     world.owner("alice").await;
-    let store = || Arc::new(Sqlite::open(&world.dir.path().join("deploy.db")).unwrap());
+    let store = || world.database.open();
     let (clock, master) =
         (Arc::new(SystemTime::now), MasterKey::read(&world.dir.path().join("master.key")).unwrap());
     refused(
@@ -137,4 +138,29 @@ async fn a_domain_reopens_only_with_its_master_key_and_is_never_replaced() {
     let reopened = Service::open(store(), master, clock).unwrap();
     assert_eq!(reopened.domain().id(), world.service.domain().id());
     refused(reopened.token(Member::Owner, "alice".parse().unwrap(), HOUR), Code::NameTaken, "alice");
+}
+
+#[tokio::test]
+async fn one_token_enrols_so_many_new_hosts_and_takes_no_name_over() {
+    let world = World::new().await;
+    let fleet = |count| world.service.fleet_token("rack".parse().unwrap(), count, HOUR).unwrap();
+    let join = async |token: &Token, name: &str| {
+        HostIdentity::enrol_as(token, tempfile::tempdir().unwrap().path(), name.parse().ok().as_ref()).await
+    };
+    let token = fleet(2);
+    assert_eq!(join(&token, "a").await.unwrap().owner.name.as_str(), "rack.a.host");
+    // None of these uses up a place.
+    refused(join(&token, "a").await, Code::NameTaken, "host rack.a is enrolled already");
+    refused(join(&token, "").await, Code::BadToken, "--name");
+    refused(join(&token, &"x".repeat(120)).await, Code::Malformed, "not a name");
+    refused(enrol(&token).await, Code::BadToken, "tcx-host enrol");
+    join(&token, "b").await.unwrap();
+    refused(join(&token, "c").await, Code::BadToken, "all the hosts");
+
+    let [replaced, late] = [9, 9].map(fleet);
+    refused(join(&replaced, "c").await, Code::BadToken, "never issued");
+    world.pass(HOUR);
+    refused(join(&late, "c").await, Code::BadToken, "expired at");
+    let own = world.token(Member::Host, "rack.a");
+    assert_eq!(join(&own, "other").await.unwrap().owner.name.as_str(), "rack.a.host");
 }

@@ -161,9 +161,7 @@ async fn a_wrong_key_is_refused_when_it_is_stored() {
 #[tokio::test]
 async fn keys_and_grants_are_encrypted_at_rest() {
     let scene = Scene::new().await;
-    let stored = ["deploy.db", "deploy.db-wal"]
-        .map(|name| std::fs::read(scene.world.dir.path().join(name)).unwrap())
-        .concat();
+    let stored = scene.world.database.bytes().await;
     let holds = |bytes: &[u8]| stored.windows(bytes.len()).any(|window| window == bytes);
     assert!(holds(scene.grant.to_string().as_bytes()));
     assert!(!holds(scene.image.key.expose()));

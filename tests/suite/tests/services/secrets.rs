@@ -67,9 +67,8 @@ async fn a_grant_delivers_its_own_secrets_and_a_file_follows_its_secret() {
     let audit: Vec<_> =
         scene.world.service.events(0).unwrap().into_iter().map(|(_, event)| event.detail).collect();
     assert!(audit.last().unwrap().contains("secrets=key,password,user "), "{audit:?}");
-    let stored =
-        ["deploy.db", "deploy.db-wal"].map(|name| std::fs::read(scene.world.dir.path().join(name)).unwrap());
-    for bytes in [stored.concat(), wire.lock().unwrap().clone(), audit.concat().into()] {
+    let stored = scene.world.database.bytes().await;
+    for bytes in [stored, wire.lock().unwrap().clone(), audit.concat().into()] {
         assert!(!bytes.is_empty() && !bytes.windows(7).any(|word| word == b"hunter2"));
     }
 

@@ -1,5 +1,6 @@
 //! A domain, with owners and hosts.
 
+mod database;
 mod host;
 mod machine;
 pub mod pod;
@@ -13,9 +14,10 @@ use std::{
     time::{Duration, SystemTime},
 };
 
+pub use database::Database;
 pub use host::{Host, Launch, Upstream};
 use tcx_client::{HostIdentity, Identity, SealedImage};
-use tcx_deploy::{MasterKey, Member, Service, store::Sqlite};
+use tcx_deploy::{MasterKey, Member, Service};
 use tcx_evidence::{GuestRole, Measurement, Platform, Reference};
 use tcx_layer::{Contents, Geometry, ImageConfig, Kind, Layer, Manifest};
 use tcx_pki::{Code, Credential, Digest, Result, Secret, SigningKey, Time, Token};
@@ -38,6 +40,7 @@ pub struct World {
     pub service: Service,
     pub address: String,
     pub dir: TempDir,
+    pub database: Database,
     ahead: Arc<Mutex<Duration>>,
 }
 
@@ -73,13 +76,22 @@ impl World {
         let (dir, ahead) = (tempfile::tempdir().unwrap(), Arc::new(Mutex::new(Duration::ZERO)));
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let address = listener.local_addr().unwrap().to_string();
-        let store = Arc::new(Sqlite::create(&dir.path().join("deploy.db")).unwrap());
+        let database = Database::new().await;
         let master = MasterKey::read_or_create(&dir.path().join("master.key")).unwrap();
         let offset = ahead.clone();
         let clock = Arc::new(move || SystemTime::now() + *offset.lock().unwrap());
-        let service = Service::create(store, master, clock, &address, allow_sim).unwrap();
+        let service = Service::create(database.open(), master, clock, &address, allow_sim).unwrap();
         tokio::spawn(service.clone().listen(listener));
-        Self { service, address, dir, ahead }
+        Self { service, address, dir, database, ahead }
+    }
+
+    pub fn master(&self) -> MasterKey {
+        MasterKey::read(&self.dir.path().join("master.key")).unwrap()
+    }
+
+    /// Another process on the same database.
+    pub fn replica(&self) -> Service {
+        Service::open(self.database.open(), self.master(), Arc::new(SystemTime::now)).unwrap()
     }
 
     pub fn now(&self) -> Time {
@@ -217,6 +229,14 @@ impl Scene {
         vm.as_host().await.bind(self.image.selector(None)).await.unwrap();
         vm
     }
+}
+
+/// Gives its address.
+pub async fn serve(service: Service) -> String {
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let address = listener.local_addr().unwrap().to_string();
+    tokio::spawn(service.listen(listener));
+    address
 }
 
 /// Checks the code, and that the message says `words`.

@@ -1,0 +1,43 @@
+//! `tcx domain`.
+
+use std::io::{self, Write};
+
+use anyhow::Result;
+use tcx_client::Identity;
+use tcx_evidence::Platform;
+use tcx_proto::deploy::HostState;
+
+use crate::table;
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// List the hosts, with what the Deploy Service last verified of each, and last refused
+    Hosts {
+        /// Print a JSON array, with each refusal's reason
+        #[arg(long)]
+        json: bool,
+    },
+}
+
+pub async fn run(Command::Hosts { json }: Command, identity: &Identity) -> Result<()> {
+    let hosts = identity.deploy().await?.host_states().await?;
+    if json {
+        return Ok(writeln!(io::stdout(), "{:#}", serde_json::json!(hosts))?);
+    }
+    let titles = ["HOST", "STATE", "PLATFORM", "RELEASE", "FIRMWARE", "EXPIRES", "LAST REFUSAL"];
+    Ok(table::write(io::stdout(), titles, hosts.into_iter().map(row))?)
+}
+
+fn row(host: HostState) -> [String; 7] {
+    let root_vm = host.root_vm.unwrap_or_default();
+    let platform =
+        root_vm.platform.parse::<Platform>().map_or(root_vm.platform, |platform| platform.describe().into());
+    let release = match host.agent_release {
+        Some(agent) if agent != root_vm.release => format!("{} (last bind: {agent})", root_vm.release),
+        _ => root_vm.release,
+    };
+    let refusal =
+        host.last_refusal.map(|refusal| format!("{} at {}", refusal.code, refusal.time)).unwrap_or_default();
+    [host.name, host.state, platform, release, root_vm.firmware, root_vm.expires, refusal]
+        .map(|cell| if cell.is_empty() { "-".into() } else { cell })
+}

@@ -1,0 +1,77 @@
+//! Copying a domain's rows from one database to another.
+
+use tcx_pki::Result;
+
+use super::{sql::Sql, tables::places};
+
+/// Few enough that a page of the largest secrets is small.
+const PAGE: u32 = 64;
+
+/// Each table, its key and its other columns. One comes after those that it refers to.
+const COPIED: [(&str, &str, &str); 15] = [
+    ("settings", "only_row", "address, acceptance, authority"),
+    ("restore", "only_row", "backed_up, restored, is_confirmed"),
+    ("reference_values", "release, platform, role, measurement", ""),
+    ("owners", "name", "key"),
+    ("hosts", "name", "chip, address, revoked"),
+    ("host_status", "name", "record"),
+    ("host_evidence", "name", "time, evidence"),
+    ("root_vms", "key", "host, expires"),
+    ("grants", "id", "owner, envelope, revoked, changed"),
+    ("granted_images", "grant_id, image", "reference, key"),
+    ("binds", "key", "launch, nonce, grant_id, mode, receipt"),
+    ("resumed_disks", "earlier", "later"),
+    ("secrets", "owner, name", "changed, value"),
+    ("volumes", "owner, name", "key, record"),
+    ("audit", "number", "time, kind, actor, detail"),
+];
+
+/// A copy would bring used tokens back to life. The others last for a minute or less.
+#[cfg(test)]
+const LEFT: [&str; 4] = ["tokens", "fleet_tokens", "answers", "names"];
+
+pub fn copy(from: &dyn Sql, to: &dyn Sql) -> Result<()> {
+    for (table, key, rest) in COPIED {
+        let columns = if rest.is_empty() { key.into() } else { format!("{key}, {rest}") };
+        let (key_width, width) = (key.split(',').count(), columns.split(',').count());
+        let insert = format!("INSERT INTO {table} ({columns}) VALUES ({})", places(width));
+        let (mut condition, mut last) = (String::new(), Vec::new());
+        loop {
+            let page = from.query(
+                &format!("SELECT {columns} FROM {table} {condition} ORDER BY {key} LIMIT {PAGE}"),
+                &last,
+            )?;
+            page.iter().try_for_each(|row| to.query(&insert, &row.0).map(drop))?;
+            let Some(row) = page.last() else { break };
+            (condition, last) =
+                (format!("WHERE ({key}) > ({})", places(key_width)), row.0[..key_width].into());
+        }
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use super::*;
+    use crate::store::{Sqlite, transact};
+
+    #[test]
+    fn no_table_or_column_is_forgotten() {
+        let dir = tempfile::tempdir().unwrap();
+        let sql = "SELECT t.name, c.name FROM sqlite_schema t, pragma_table_info(t.name) c
+                   WHERE t.type = 'table' AND t.name NOT LIKE 'sqlite%'";
+        let rows =
+            transact(&Sqlite::create(&dir.path().join("db")).unwrap(), |tables| tables.sql().query(sql, &[]));
+        let found = rows.unwrap().into_iter().map(|row| (row.text(0).unwrap(), row.text(1).unwrap()));
+        let found: BTreeSet<(String, String)> =
+            found.filter(|(table, _): &(String, _)| !LEFT.contains(&&**table)).collect();
+        let listed = COPIED.iter().flat_map(|&(table, key, rest)| {
+            key.split(", ")
+                .chain(rest.split_terminator(", "))
+                .map(move |column| (table.into(), column.into()))
+        });
+        assert_eq!(found, listed.collect());
+    }
+}

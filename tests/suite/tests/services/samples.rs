@@ -1,0 +1,57 @@
+//! What earlier releases stored. `tests/samples/README.md` says what each sample holds.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
+
+use tcx_client::{Deploy, HostIdentity, Identity};
+use tcx_deploy::{MasterKey, Service, store::Sqlite};
+
+use crate::world::{Database, serve};
+
+/// Soon after the samples were made, so that their certificates never expire here.
+fn then() -> SystemTime {
+    SystemTime::UNIX_EPOCH + Duration::from_secs(1_798_800_000)
+}
+
+fn sample(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../samples/domain").join(name)
+}
+
+async fn has_everything(service: Service) {
+    let (alice, address) = (Identity::load(&sample("owner")).unwrap(), serve(service).await);
+    let deploy = Deploy::connect(&address, &alice.credential).await.unwrap();
+    assert_eq!(deploy.grants().await.unwrap().len(), 1);
+    assert_eq!(
+        deploy.secrets().await.unwrap().keys().map(|name| name.as_str()).collect::<Vec<_>>(),
+        ["password"]
+    );
+    assert_eq!(deploy.volumes().await.unwrap()[0].name, "data");
+    let events = deploy.events(&mut 0).await.unwrap();
+    let kinds: Vec<_> = events.iter().map(|event| &*event.kind).take(4).collect();
+    assert_eq!(kinds, ["enrol", "secret-set", "volume-created", "grant"]);
+    let host = HostIdentity::load(&sample("host")).unwrap();
+    assert_eq!(format!("{}.host", deploy.host_states().await.unwrap()[0].name), host.owner.name.as_str());
+}
+
+#[tokio::test]
+async fn a_database_of_version_5_opens_whole() {
+    let dir = tempfile::tempdir().unwrap();
+    fs::copy(sample("deploy-5.db"), dir.path().join("db")).unwrap();
+    let (store, master) =
+        (Sqlite::open(&dir.path().join("db")).unwrap(), MasterKey::read(&sample("master.key")).unwrap());
+    has_everything(Service::open(Arc::new(store), master, Arc::new(then)).unwrap()).await;
+}
+
+#[tokio::test]
+async fn a_backup_of_version_1_opens_whole() {
+    let (database, dir) = (Database::new().await, tempfile::tempdir().unwrap());
+    let master = MasterKey::read(&sample("master.key")).unwrap();
+    has_everything(
+        Service::restore(database.open(), master, Arc::new(then), &sample("backup-1"), dir.path()).unwrap(),
+    )
+    .await;
+}
