@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use tcx_daemon::metrics::outcome;
-use tcx_pki::{Digest, Peer, Result, Role, refusal};
+use tcx_pki::{Code, Digest, Peer, Refusal, Result, Role, refusal};
 use tcx_proto::{
     Reply,
     common::{BindRequest, Binding, Chain, Empty, Nonce, Signed, Version, selector::Stored},
@@ -116,9 +116,9 @@ impl Api {
         request: Request<Q>,
         call: fn(&Service, &Session, Q) -> Result<A>,
     ) -> Reply<A> {
-        let service = self.service.clone();
+        let (service, admitted) = (self.service.clone(), self.pace.admit(&self.caller));
         let answer = async {
-            self.pace.admit(&self.caller)?;
+            admitted.clone()?;
             let answer = tokio::task::spawn_blocking(move || {
                 call(&service, &Session::of(&request)?, request.into_inner())
             });
@@ -126,7 +126,10 @@ impl Api {
         };
         let answer = answer.await;
         self.service.calls.count(vec![("call", name.into()), outcome(&answer)]);
-        reply(answer)
+        // Guests try again only after this code, and one that gave up could not close its volume.
+        reply(answer.map_err(|refusal| {
+            if admitted.is_ok() { refusal } else { Refusal::new(Code::Unavailable, refusal.message) }
+        }))
     }
 }
 

@@ -8,7 +8,7 @@ use std::{
 };
 
 use ring::digest::{Context, SHA256};
-use tcx_pki::{Refusal, Result, Time, refusal, require, volume::State};
+use tcx_pki::{Refusal, Result, Time, random, refusal, require, volume::State};
 use tempfile::NamedTempFile;
 
 use crate::{
@@ -37,7 +37,7 @@ impl Service {
         let scratch = tempfile::tempdir_in(directory).map_err(unwritable)?;
         let (database, time) = (scratch.path().join("database"), self.now());
         let copy = Sqlite::create(&database)?;
-        self.store.snapshot(&mut |from| store::transact(&copy, |to| store::copy(from.sql(), to.sql())))?;
+        self.store.snapshot(&mut |from| store::transact(&copy, |to| store::copy(from, to)))?;
         copy.close()?;
 
         let write = || {
@@ -69,7 +69,7 @@ impl Service {
         let (copy, restored) = (Sqlite::open(&database)?, Time::from(clock()));
         store::transact(&*store, |to| {
             crate::require_empty(to)?;
-            store::transact(&copy, |from| store::copy(from.sql(), to.sql()))?;
+            store::transact(&copy, |from| store::copy(from, to))?;
             doubt_volumes(to)?;
             to.put_restore(&Restore { backed_up, restored, is_confirmed: false })?;
             let (kind, actor, detail) = ("restore".into(), "operator".into(), format!("of={backed_up}"));
@@ -114,6 +114,9 @@ fn doubt_volumes(tables: &dyn Tables) -> Result<()> {
     for owner in tables.volume_owners()? {
         for mut row in tables.volumes(&owner, None)? {
             (row.record.state, row.record.is_accepted) = (State::Dirty, false);
+            // The host could play back the close of the turn that was under way.
+            (row.record.holder, row.record.has_begun) = (None, false);
+            row.record.turn = u64::from_be_bytes(random());
             tables.put_volume(&row)?;
         }
     }

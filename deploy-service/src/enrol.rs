@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use tcx_pki::{
-    Digest, Name, PublicKey, Result, Role, Secret, Subject, Token, encoding::fixed, refusal, require,
+    Digest, Name, PublicKey, Result, Role, Secret, Subject, Time, Token, encoding::fixed, refusal, require,
 };
 use tcx_proto::{
     common::Chain,
@@ -58,7 +58,8 @@ impl Service {
         key.verify(Token::PROOF_KIND, &session.binding, &request.proof)?;
 
         self.transact(|tables| {
-            let TokenRow { member, name, expires } = spend(tables, Digest::of(secret.expose()), &request)?;
+            let TokenRow { member, name, expires } =
+                spend(tables, Digest::of(secret.expose()), &request, self.now())?;
             let now = self.now();
             require!(now < expires, BadToken, "the token expired at {expires}; {CURE}");
             check_name(tables, member, &name)?;
@@ -115,7 +116,7 @@ impl Service {
     }
 }
 
-fn spend(tables: &dyn Tables, digest: Digest, request: &EnrolRequest) -> Result<TokenRow> {
+fn spend(tables: &dyn Tables, digest: Digest, request: &EnrolRequest, now: Time) -> Result<TokenRow> {
     if let Some(token) = tables.take_token(digest)? {
         return Ok(token);
     }
@@ -129,7 +130,13 @@ fn spend(tables: &dyn Tables, digest: Digest, request: &EnrolRequest) -> Result<
         BadToken,
         "this token is for several hosts; give this one's name with `tcx-host enrol --name`"
     );
-    let name: Name = format!("{}.{}", token.prefix, request.name).parse()?;
+    // With a dot, it could pass for a host of a longer prefix.
+    let name: Name = format!("{}.{}", token.prefix, request.name.replace('.', "-")).parse()?;
+    require!(
+        !tables.has_token_for(&name, now)?,
+        NameTaken,
+        "another token is for host {name}; give another --name"
+    );
     // Whoever took a host's name would have its secrets and volumes in local mode.
     require!(
         tables.host(&name)?.is_none(),

@@ -53,6 +53,8 @@ pub trait Tables {
 
     fn put_token(&self, digest: Digest, row: &TokenRow) -> Result<()>;
     fn take_token(&self, digest: Digest) -> Result<Option<TokenRow>>;
+    /// Whether a host's token that has not expired has this name.
+    fn has_token_for(&self, host: &Name, now: Time) -> Result<bool>;
     fn fleet_token(&self, digest: Digest) -> Result<Option<FleetTokenRow>>;
     /// In place of any that has its prefix.
     fn put_fleet_token(&self, digest: Digest, row: &FleetTokenRow) -> Result<()>;

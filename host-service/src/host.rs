@@ -34,7 +34,7 @@ pub async fn enrol(config: &Config, token: &Token, name: Option<Name>) -> Result
     println!("This host is enrolled in domain {}.", identity.credential.domain.id().short());
     let Credential { domain, chain, .. } = &identity.credential;
     let given = domain.verify_undated(chain, Role::Host)?.subject.name;
-    if name.is_some_and(|own| given.as_str().ends_with(&format!(".{own}"))) {
+    if name.is_some_and(|own| given.as_str().ends_with(&format!(".{}", own.as_str().replace('.', "-")))) {
         eprintln!("Its name there is {given}.");
     }
     Ok(())

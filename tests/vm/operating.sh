@@ -64,13 +64,13 @@ test_a_start_is_seen_in_metrics_and_logs_and_runs_again_from_a_backup() {
 test_one_token_enrols_several_hosts() {
     local name
     own_domain racks 7463
-    tcx-deploy token host rack --count 2 >token
+    tcx-deploy token host rack --count 2 >ticket
     for name in a b c; do
         printf '%s\n' "platform = \"$TCX_PLATFORM\"" "state_dir = \"$PWD/$name\"" >"$name.toml"
     done
-    tcx-host --config a.toml enrol - <token
-    tcx-host --config b.toml enrol --name b - <token
-    refused "all the hosts" tcx-host --config c.toml enrol --name c - <token
+    tcx-host --config a.toml enrol - <ticket
+    tcx-host --config b.toml enrol --name b - <ticket
+    refused "all the hosts" tcx-host --config c.toml enrol --name c - <ticket
     assert_eq "rack.b rack.rig" "$(tcx-deploy host ls --json | jq -r '.[].name' | xargs)"
     echo 'listn = "a:1"' >typo.toml
     refused "typo.toml: line 1, listn: unknown field" tcx-deploy --config typo.toml host ls

@@ -2,16 +2,15 @@
 
 use tcx_pki::Result;
 
-use super::{sql::Sql, tables::places};
+use super::{Tables, tables::places};
 
 /// Few enough that a page of the largest secrets is small.
 const PAGE: u32 = 64;
 
 /// Each table, its key and its other columns. One comes after those that it refers to.
-const COPIED: [(&str, &str, &str); 15] = [
+const COPIED: [(&str, &str, &str); 14] = [
     ("settings", "only_row", "address, acceptance, authority"),
     ("restore", "only_row", "backed_up, restored, is_confirmed"),
-    ("reference_values", "release, platform, role, measurement", ""),
     ("owners", "name", "key"),
     ("hosts", "name", "chip, address, revoked"),
     ("host_status", "name", "record"),
@@ -30,9 +29,12 @@ const COPIED: [(&str, &str, &str); 15] = [
 #[cfg(test)]
 const LEFT: [&str; 4] = ["tokens", "fleet_tokens", "answers", "names"];
 
-pub fn copy(from: &dyn Sql, to: &dyn Sql) -> Result<()> {
+pub fn copy(from: &dyn Tables, to: &dyn Tables) -> Result<()> {
+    // These keep the order in which they were added, which is not that of their key.
+    from.references()?.iter().try_for_each(|row| to.put_reference(row))?;
+    let (from, to) = (from.sql(), to.sql());
     for (table, key, rest) in COPIED {
-        let columns = if rest.is_empty() { key.into() } else { format!("{key}, {rest}") };
+        let columns = format!("{key}, {rest}");
         let (key_width, width) = (key.split(',').count(), columns.split(',').count());
         let insert = format!("INSERT INTO {table} ({columns}) VALUES ({})", places(width));
         let (mut condition, mut last) = (String::new(), Vec::new());
@@ -61,7 +63,7 @@ mod tests {
     fn no_table_or_column_is_forgotten() {
         let dir = tempfile::tempdir().unwrap();
         let sql = "SELECT t.name, c.name FROM sqlite_schema t, pragma_table_info(t.name) c
-                   WHERE t.type = 'table' AND t.name NOT LIKE 'sqlite%'";
+                   WHERE t.type = 'table' AND t.name NOT LIKE 'sqlite%' AND t.name <> 'reference_values'";
         let rows =
             transact(&Sqlite::create(&dir.path().join("db")).unwrap(), |tables| tables.sql().query(sql, &[]));
         let found = rows.unwrap().into_iter().map(|row| (row.text(0).unwrap(), row.text(1).unwrap()));

@@ -115,6 +115,13 @@ impl Tables for Rows<'_> {
         )
     }
 
+    fn has_token_for(&self, host: &Name, now: Time) -> Result<bool> {
+        self.exists(
+            "SELECT 1 FROM tokens WHERE member = 'host' AND name = ?1 AND expires > ?2",
+            values![host, now],
+        )
+    }
+
     fn fleet_token(&self, digest: Digest) -> Result<Option<FleetTokenRow>> {
         self.one(
             "SELECT prefix, remaining, expires FROM fleet_tokens WHERE digest = ?1",

@@ -17,6 +17,7 @@ use tcx_transport::Session;
 use super::{find, place};
 use crate::{
     Service,
+    backup::require_confirmed,
     store::{Tables, VolumeRecord, VolumeRow},
 };
 
@@ -25,6 +26,14 @@ impl Service {
         self.caller(session, Role::Host)?;
         let order = self.domain().open::<VolumeOrder>(&request.order, self.now())?;
         self.transact(|tables| {
+            require_confirmed(tables)?;
+            // A restore has forgotten its bind. With this code, the VM stops writing.
+            require!(
+                order.step == Step::Take || tables.receipt(order.signer.key.id())?.is_some(),
+                VolumeInUse,
+                "volume {} has been taken from this VM",
+                order.volume
+            );
             let receipt = self.receipt_in_standing(tables, &order.signer, &request.order)?;
             let (mut row, mut parcel) = (find(tables, &receipt.owner, &order.volume)?, Vec::new());
             if order.step == Step::Take {

@@ -25,7 +25,7 @@ const SIM_WARNING: &str = "This domain accepts simulated evidence (simulated: no
 const AFTER_RESTORE: &str = "It knows nothing that happened later, and releases no key yet. Start the service, and then:
   1. Stop every replica that still has the old database.
   2. Repeat each later `host revoke`, `reference rm` and `accept`.
-  3. Have the owners repeat their later revocations and changes of secrets. `tcx audit` shows each where its log ends.
+  3. Have the owners repeat their later revocations, changes of secrets and resizes of volumes. `tcx audit` shows each where its log ends.
   4. Run `tcx-deploy confirm-restore`.
 Tokens are gone, and each volume needs `tcx volume accept-rollback`. \"Backups\" in the manual says what else is forgotten.";
 

@@ -34,7 +34,7 @@ const TIMEOUT: Duration = Duration::from_secs(30);
 /// A replica that hangs or is cut off loses the lock. A bind must be on disk before its keys leave.
 const SESSION: &str = "SET idle_in_transaction_session_timeout = '10s'; SET lock_timeout = '25s';
     SET client_min_messages = error;
-    SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') = 'off'";
+    SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') <> 'remote_apply'";
 
 /// Its own, since a caller may be on any thread, even one of another runtime.
 static RUNTIME: LazyLock<std::io::Result<Runtime>> =

@@ -10,6 +10,7 @@ use std::{
 use tcx_client::{Deploy, Identity};
 use tcx_daemon::monitor::Monitored;
 use tcx_deploy::{MasterKey, Member, Service};
+use tcx_evidence::{GuestRole, Measurement, Platform, Reference};
 use tcx_pki::{Code, Result, Token, statements::Receipt};
 use tcx_proto::deploy::volume::Condition;
 use tcx_transport::ask;
@@ -19,7 +20,7 @@ use crate::{
     world::{Database, Image, Scene, Upstream, World, refused, serve},
 };
 
-fn back_up(world: &World) -> PathBuf {
+pub fn back_up(world: &World) -> PathBuf {
     let file = world.dir.path().join("backup");
     world.service.back_up(&file).unwrap();
     file
@@ -30,7 +31,7 @@ fn restore(database: &Database, master: MasterKey, file: &Path) -> Result<Servic
 }
 
 /// On another machine, and with its address.
-async fn restored(world: &World, file: &Path) -> (Service, String, Database) {
+pub async fn restored(world: &World, file: &Path) -> (Service, String, Database) {
     let database = Database::new().await;
     let service = restore(&database, world.master(), file).unwrap();
     (service.clone(), serve(service).await, database)
@@ -100,12 +101,20 @@ async fn what_came_after_a_backup_does_not_turn_against_the_domain() {
     for number in 0..70 {
         before.set_secret(&number.to_string().parse().unwrap(), b"x").await.unwrap();
     }
+    for number in 3..9 {
+        let measurement = Measurement([number; 48]);
+        world
+            .service
+            .add_references(&[Reference { platform: Platform::Sim, role: GuestRole::Agent, measurement }])
+            .unwrap();
+    }
     let (token, file) = (world.token(Member::Owner, "bob"), back_up(world));
     let bob = Identity::enrol(&token, &world.dir.path().join("bob")).await.unwrap();
     before.revoke_grant(&scene.grant.to_string()).await.unwrap();
 
     let (service, address, _database) = restored(world, &file).await;
     let after = Deploy::connect(&address, &scene.alice.credential).await.unwrap();
+    assert_eq!(format!("{:?}", service.references()), format!("{:?}", world.service.references()));
     assert_eq!(after.secrets().await.unwrap(), before.secrets().await.unwrap());
     assert_eq!(after.volumes().await.unwrap()[0].condition(), Condition::Crashed);
     after.revoke_grant(&scene.grant.to_string()).await.unwrap();
@@ -139,6 +148,7 @@ async fn a_backup_must_be_whole_and_replaces_nothing() {
         fs::write(&changed, &bytes[..length]).unwrap();
         refused(restore(&empty, world.master(), &changed), code, "changed: it");
     }
-    assert_eq!(restore(&empty, world.master(), &file).unwrap().domain().id(), world.service.domain().id());
+    let restored = restore(&empty, world.master(), &file).unwrap();
+    assert_eq!(restored.domain().id(), world.service.domain().id());
     assert_eq!((fs::read(&file).unwrap() == bytes, world.service.held().unwrap()), (true, None));
 }

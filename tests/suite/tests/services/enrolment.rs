@@ -154,7 +154,9 @@ async fn one_token_enrols_so_many_new_hosts_and_takes_no_name_over() {
     refused(join(&token, "").await, Code::BadToken, "--name");
     refused(join(&token, &"x".repeat(120)).await, Code::Malformed, "not a name");
     refused(enrol(&token).await, Code::BadToken, "tcx-host enrol");
-    join(&token, "b").await.unwrap();
+    world.token(Member::Host, "rack.kept");
+    refused(join(&token, "kept").await, Code::NameTaken, "another token");
+    assert_eq!(join(&token, "b.c").await.unwrap().owner.name.as_str(), "rack.b-c.host");
     refused(join(&token, "c").await, Code::BadToken, "all the hosts");
 
     let [replaced, late] = [9, 9].map(fleet);

@@ -80,7 +80,7 @@ async fn a_caller_that_is_too_quick_is_refused_and_others_are_not() {
     let alice = Deploy::connect(&address, &scene.alice.credential).await.unwrap();
     let answers = futures_util::future::join_all((0..500).map(|_| alice.now())).await;
     assert!(answers[0].is_ok());
-    refused(answers.into_iter().collect::<Result<Vec<_>, _>>(), Code::OverQuota, "calls_per_second");
+    refused(answers.into_iter().collect::<Result<Vec<_>, _>>(), Code::Unavailable, "calls_per_second");
     Deploy::connect(&address, &scene.host.identity.credential).await.unwrap().now().await.unwrap();
 
     // Connections cost a handshake before anyone is known, so they count by their address.

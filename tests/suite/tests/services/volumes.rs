@@ -15,7 +15,10 @@ use tcx_proto::{
 };
 use tcx_transport::ask;
 
-use crate::world::{Image, Scene, Vm, process, refused};
+use crate::{
+    backups::{back_up, restored},
+    world::{Image, Scene, Vm, process, refused},
+};
 
 const SIZE: u64 = 64 << 20;
 const LONGER_THAN_A_LEASE: Duration = Duration::from_secs(20);
@@ -323,4 +326,26 @@ async fn only_a_host_that_could_bind_a_grant_foresees_its_volumes() {
         Code::NoGrant,
         "could not bind that grant",
     );
+}
+
+#[tokio::test]
+async fn after_a_restore_no_earlier_order_makes_a_volume_clean_and_no_holder_keeps_it() {
+    let scene = scene(false).await;
+    let (during, its_orders) = watched(&scene).await;
+    open(&during, 0, 1).await.unwrap();
+    let backup = back_up(&scene.world);
+    close(&during).await.unwrap();
+    let (later, later_orders) = watched(&scene).await;
+    open(&later, 1, 2).await.unwrap();
+
+    let (service, address, _database) = restored(&scene.world, &backup).await;
+    let mut host = Deploy::connect(&address, &scene.host.identity.credential).await.unwrap().directory;
+    let orders = [its_orders, later_orders].map(|orders| orders.lock().unwrap().last().unwrap().clone());
+    refused(ask("", host.use_volume(orders[0].clone())).await, Code::Unavailable, "confirm-restore");
+    service.confirm_restore().unwrap();
+    for order in orders {
+        refused(ask("", host.use_volume(order)).await, Code::VolumeInUse, "taken from this VM");
+    }
+    let owner = Deploy::connect(&address, &scene.alice.credential).await.unwrap();
+    assert_eq!(owner.volumes().await.unwrap()[0].condition(), Condition::Crashed);
 }
