@@ -10,6 +10,9 @@ const VIRTIO: &str = "disable-legacy=on,iommu_platform=on";
 const SLOW_TO_EMULATE: &str = ",erms=off,fsrm=off,fsrs=off,fsrc=off,fzrm=off,la57=off";
 /// 32 requests of 128 KiB, so that the disks take at most half of the guest's bounce buffers.
 const DISK_QUEUE: &str = "num_queues=1,virtqueue_size=32,max_sectors=256";
+/// The same for the root, whose requests then have at most six pieces of 256 KiB. Its kernel would read 4 MiB at
+/// a time, and try for ever if that much is never free.
+const ROOT_QUEUE: &str = "queue-size=8";
 
 #[derive(Debug)]
 pub struct Plan {
@@ -86,7 +89,7 @@ impl Plan {
             ("-append", self.cmdline.clone()),
             ("-add-fd", format!("fd={},set=1", self.root)),
             ("-blockdev", "driver=file,node-name=root,filename=/dev/fdset/1,read-only=on,locking=off".into()),
-            ("-device", format!("virtio-blk-pci,drive=root,rerror=report,{VIRTIO}")),
+            ("-device", format!("virtio-blk-pci,drive=root,rerror=report,{ROOT_QUEUE},{VIRTIO}")),
         ]
     }
 
@@ -173,6 +176,14 @@ mod tests {
             let devices = values(&Plan { vsock, ..plan() }, "-device");
             assert_eq!(devices.iter().filter(|device| device.ends_with(VIRTIO)).count(), devices.len() - 1);
         }
+    }
+
+    #[test]
+    fn a_read_of_the_root_fits_into_the_bounce_buffers() {
+        let devices = values(&plan(), "-device");
+        assert!(
+            devices.iter().any(|device| device.contains("drive=root,") && device.contains(",queue-size=8,"))
+        );
     }
 
     #[test]
