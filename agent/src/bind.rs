@@ -6,7 +6,7 @@ use tcx_evidence::Purpose;
 use tcx_guest::Guest;
 use tcx_pki::{
     Digest, Result, Role, Secret, random, refusal, require,
-    statements::{Mode, Receipt},
+    statements::{Mode, Receipt, WholeReceipt},
 };
 use tcx_policy::{Allowed, Bound, ContainerGrant, Policy};
 use tcx_proto::{
@@ -23,6 +23,8 @@ use crate::trust::{ROOT_VM, root_vm};
 pub(crate) struct Binding {
     pub bound: Bound,
     pub receipt: Vec<u8>,
+    /// The ids of the keys that the owner had replaced by then.
+    pub retired_keys: Vec<Digest>,
     /// The signed grant, unless the Deploy Service keeps it.
     pub one_off: Vec<u8>,
     pub keys: BTreeMap<Digest, Secret>,
@@ -107,10 +109,11 @@ fn check(guest: &Guest, binding: common::Binding, nonce: &[u8; 32], selector: &S
             "the Root VM delivered {what}; the host's Root VM is broken, and the VM is spent"
         )
     };
-    let receipt = guest
+    let WholeReceipt { receipt, retired_keys } = guest
         .domain
-        .open::<Receipt>(&binding.receipt, guest.clock.now())
-        .map_err(|_| swapped("a receipt that the Deploy Service did not sign"))?;
+        .open(&binding.receipt, guest.clock.now())
+        .map_err(|_| swapped("a receipt that the Deploy Service did not sign"))?
+        .document;
     if receipt.vm != guest.key() || receipt.nonce != *nonce {
         return Err(swapped("the receipt of another bind"));
     }
@@ -156,6 +159,7 @@ fn check(guest: &Guest, binding: common::Binding, nonce: &[u8; 32], selector: &S
     Ok(Binding {
         bound: Bound { policy, mode: receipt.mode },
         receipt: binding.receipt,
+        retired_keys,
         one_off: if receipt.mode == Mode::Granted { Vec::new() } else { binding.grant },
         keys,
         disk_secret,

@@ -172,7 +172,7 @@ impl Agent {
                         request: &request,
                     },
                 })?;
-                sandbox.exec(allowed, &caller(session.as_ref())?, &container, exec, &request).await?;
+                sandbox.exec(allowed, &self.caller(session.as_ref())?, &container, exec, &request).await?;
             }
             Call::Pause(pause) => {
                 let allowed = allow(Action::Pause)?;
@@ -310,14 +310,19 @@ impl Agent {
     }
 
     fn allow(&self, session: Option<&Session>, action: Action<'_>) -> Result<Allowed> {
-        decide(self.0.bind.get().map(|binding| &binding.bound), &caller(session)?, action)
+        decide(self.0.bind.get().map(|binding| &binding.bound), &self.caller(session)?, action)
     }
-}
 
-fn caller(session: Option<&Session>) -> Result<Caller> {
-    session.map_or(Ok(Caller::Host), |session| {
-        Ok(Caller::Owner(session.require(Role::Owner)?.subject.name.clone()))
-    })
+    fn caller(&self, session: Option<&Session>) -> Result<Caller> {
+        let Some(session) = session else { return Ok(Caller::Host) };
+        let owner = session.require(Role::Owner)?;
+        require!(
+            self.0.bind.get().is_none_or(|binding| !binding.retired_keys.contains(&owner.key.id())),
+            RetiredKey,
+            "this key of the owner's has been replaced; use the identity that `tcx identity rotate` wrote"
+        );
+        Ok(Caller::Owner(owner.subject.name.clone()))
+    }
 }
 
 /// What the grant allows for a container's first process, it does not allow for the others.

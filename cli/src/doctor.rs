@@ -10,7 +10,7 @@ use std::{
 use anyhow::{Context, Result};
 use serde::Deserialize;
 use tcx_evidence::{Outcome, Platform};
-use tcx_hardware::{Machine, QuoteService, State, Tools, release};
+use tcx_hardware::{Machine, QuoteService, State, Tools};
 
 use crate::checklist;
 
@@ -42,7 +42,7 @@ pub fn run(command: &Command) -> Result<ExitCode> {
         writeln!(out, "{}", machine.platform().unwrap_or(Platform::Sim))?;
         return Ok(ExitCode::SUCCESS);
     }
-    let (platform, findings) = machine.examine(&tools(command)?);
+    let (platform, findings) = machine.examine(&tools(command.config.clone())?);
     let is_ready = findings.iter().all(|finding| finding.state != State::Missing);
     if command.json {
         writeln!(
@@ -75,11 +75,8 @@ pub fn run(command: &Command) -> Result<ExitCode> {
     Ok(if is_ready { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
-fn tools(command: &Command) -> Result<Tools> {
-    let path = command
-        .config
-        .clone()
-        .or_else(|| Some("/etc/tcx/host.toml".into()).filter(|path: &PathBuf| path.exists()));
+pub fn tools(config: Option<PathBuf>) -> Result<Tools> {
+    let path = config.or_else(|| Some("/etc/tcx/host.toml".into()).filter(|path: &PathBuf| path.exists()));
     let read = |path: PathBuf| {
         let config = fs::read_to_string(&path)
             .map_err(anyhow::Error::from)
@@ -88,9 +85,9 @@ fn tools(command: &Command) -> Result<Tools> {
     };
     let config = path.map(read).transpose()?.unwrap_or_default();
     Ok(Tools {
-        qemu: config.qemu.unwrap_or_else(|| "qemu-system-x86_64".into()),
-        vsock_backend: config.vsock_backend.unwrap_or_else(|| "vhost-device-vsock".into()),
-        guests: config.guests.unwrap_or_else(|| release::INSTALLED.into()),
+        qemu: config.qemu.unwrap_or_else(|| tcx_installed::helper("qemu-system-x86_64")),
+        vsock_backend: config.vsock_backend.unwrap_or_else(|| tcx_installed::helper("vhost-device-vsock")),
+        guests: config.guests.unwrap_or_else(tcx_installed::guests),
         quote_service: config.quote_service.unwrap_or_default(),
     })
 }

@@ -5,6 +5,7 @@ use std::io::{self, Write};
 use anyhow::Result;
 use tcx_client::Identity;
 use tcx_evidence::Platform;
+use tcx_pki::Domain;
 use tcx_proto::deploy::HostState;
 
 use crate::table;
@@ -21,11 +22,18 @@ pub enum Command {
 
 pub async fn run(Command::Hosts { json }: Command, identity: &Identity) -> Result<()> {
     let hosts = identity.deploy().await?.host_states().await?;
+    note_one_machine(&identity.credential.domain);
     if json {
         return Ok(writeln!(io::stdout(), "{:#}", serde_json::json!(hosts))?);
     }
     let titles = ["HOST", "STATE", "PLATFORM", "RELEASE", "FIRMWARE", "EXPIRES", "LAST REFUSAL"];
     Ok(table::write(io::stdout(), titles, hosts.into_iter().map(row))?)
+}
+
+pub fn note_one_machine(domain: &Domain) {
+    if domain.is_on_one_machine() {
+        eprintln!("{}", Domain::NOT_HIDDEN);
+    }
 }
 
 fn row(host: HostState) -> [String; 7] {

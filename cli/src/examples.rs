@@ -1,7 +1,14 @@
 //! What `--help` and the manual pages show. A command shows the first few of its own.
 
 pub const EXAMPLES: &[&str] = &[
+    "sudo tcx up",
+    "sudo tcx up --join - <token",
+    "sudo tcx down",
+    "sudo tcx register --only docker",
     "tcx enrol - <token",
+    "tcx identity show",
+    "tcx identity rotate",
+    "tcx identity renew",
     "tcx image seal docker-daemon:app registry.example/app",
     "tcx grant registry.example/app --env MODE=prod --expires 30d",
     "tcx attest web",

@@ -44,7 +44,12 @@ enum Action {
     #[command(alias = "list")]
     Ls(list::Command),
     /// Explain a grant, and all that its host can still read or change
-    Show { id: String },
+    Show {
+        id: String,
+        /// Print it as `tcx grant ls --json` does, with the values of variables
+        #[arg(long)]
+        json: bool,
+    },
     /// Give a grant another expiry; its id stays
     Renew {
         id: String,
@@ -82,7 +87,7 @@ pub async fn run(command: Command, identity: &Identity) -> Result<()> {
         Some(Action::Replace { id, request, network, common }) => {
             print(make(&request, &network, &common, Some(&id), identity, &deploy).await?)
         }
-        Some(Action::Show { id }) => show::run(&id, &deploy).await,
+        Some(Action::Show { id, json }) => show::run(&id, json, &deploy).await,
         Some(Action::Ls(command)) => list::run(&command, &deploy).await,
         Some(Action::Renew { id, expires }) => {
             print(identity.renew_grant(&deploy, &id, expires.at(deploy.now().await?)).await?)
@@ -128,7 +133,7 @@ async fn make(
 
     let (now, known) = (deploy.now().await?, deploy.grants_of(image.id).await?);
     let expires = common.expiry(&terms, &known, now)?;
-    common::warn_if_simulated(deploy, now).await?;
+    common::warn_if_exposed(deploy, now).await?;
     crate::secret::warn_of_unset(&terms, deploy).await?;
     crate::volume::warn_of_absent(&terms, deploy).await?;
     let id = identity.put_grant(deploy, &terms, expires, &[image], replaces).await?;

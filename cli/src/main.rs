@@ -17,17 +17,21 @@ mod files;
 mod grant;
 mod host;
 mod hosts;
+mod identity;
 mod image;
 mod logs;
 mod measure;
 mod port_forward;
 mod process;
 mod ps;
+mod register;
 mod secret;
+mod system;
 mod table;
 mod target;
 mod terminal;
 mod top;
+mod up;
 mod verify;
 mod volume;
 
@@ -52,12 +56,21 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Make this machine a host: of a domain of its own, or with a token, of another's
+    Up(up::Up),
+    /// Stop this machine's services and take the runtime out of Docker and containerd. The data stay
+    Down,
+    /// Only tell Docker and containerd about the runtime, as remote mode needs
+    Register(register::Command),
     /// Join a domain as an owner
     #[command(alias = "enroll")]
     Enrol {
         /// From `tcx-deploy token owner NAME`; with -, it is read from standard input
         token: String,
     },
+    /// Your key and your certificate
+    #[command(subcommand)]
+    Identity(identity::Command),
     /// Seal images
     #[command(subcommand)]
     Image(image::Command),
@@ -70,7 +83,8 @@ enum Command {
     #[command(subcommand)]
     Volume(volume::Command),
     /// Choose the host that runs this machine's containers
-    #[command(subcommand)]
+    // Its manual page would otherwise be the Host Service's.
+    #[command(subcommand, display_name = "tcx-hosts")]
     Host(host::Command),
     /// List running VMs, on their hosts' word
     Ps(ps::Command),
@@ -116,19 +130,15 @@ async fn main() -> ExitCode {
     })
 }
 
-async fn run(Arguments { home, command }: Arguments) -> Result<ExitCode> {
-    let home = home.unwrap_or_else(default_home);
+async fn run(Arguments { home: chosen_home, command }: Arguments) -> Result<ExitCode> {
+    let home = chosen_home.clone().unwrap_or_else(default_home);
     let identity = || Identity::load(&home);
     match command {
-        Command::Enrol { token } => {
-            let token = if token == "-" { io::read_to_string(io::stdin())? } else { token };
-            let Identity { name, credential, .. } = Identity::enrol(&token.parse()?, &home).await?;
-            eprintln!("You are owner {name} in domain {}.", credential.domain.id().short());
-            eprintln!(
-                "Back up {}: nothing else can grant the images that you seal, or open their logs.",
-                home.display()
-            );
-        }
+        Command::Up(command) => up::up(command, chosen_home)?,
+        Command::Down => up::down().await?,
+        Command::Register(command) => register::run(&command)?,
+        Command::Enrol { token } => identity::enrol(token, &home).await?,
+        Command::Identity(command) => identity::run(command, &home).await?,
         Command::Image(command) => image::run(command, &identity()?).await?,
         Command::Grant(command) => grant::run(*command, &identity()?).await?,
         Command::Secret(command) => secret::run(command, &identity()?).await?,

@@ -11,7 +11,7 @@ use tcx_evidence::{
     Measurement, Platform,
     measure::{CpuModel, DirectBoot, GUEST_FEATURES, SnpFirmware, mrtd},
 };
-use tcx_hardware::release::{self, Values};
+use tcx_hardware::release::Values;
 use tcx_pki::Digest;
 
 use crate::files;
@@ -30,7 +30,7 @@ pub struct Command {
     #[arg(long, value_name = "FILE", requires = "platform")]
     firmware: Option<PathBuf>,
     /// The release of the guests
-    #[arg(long, value_name = "DIR", env = "TCX_GUESTS", default_value = release::INSTALLED)]
+    #[arg(long, value_name = "DIR", env = "TCX_GUESTS", default_value_os_t = tcx_installed::guests())]
     guests: PathBuf,
 
     /// [default: 1]

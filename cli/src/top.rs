@@ -1,8 +1,9 @@
 //! `tcx top`.
 
-use std::io;
+use std::io::{self, Write};
 
 use anyhow::Result;
+use serde_json::{Value, json};
 use tcx_client::Identity;
 use tokio::io::{AsyncReadExt, Empty};
 
@@ -20,6 +21,9 @@ pub struct Command {
     target: Target,
     #[command(flatten)]
     choice: Choice,
+    /// Print a JSON array
+    #[arg(long)]
+    json: bool,
 }
 
 pub async fn run(command: Command, identity: tcx_pki::Result<Identity>) -> Result<()> {
@@ -31,9 +35,18 @@ pub async fn run(command: Command, identity: tcx_pki::Result<Identity>) -> Resul
     let rows = listing
         .lines()
         .filter_map(|line| line.split('\t').map(String::from).collect::<Vec<_>>().try_into().ok());
+    if command.json {
+        return Ok(writeln!(io::stdout(), "{:#}", rows.map(as_json).collect::<Value>())?);
+    }
     Ok(table::write(
         io::stdout(),
         ["UID", "PID", "PPID", "STATE", "CPU-SECONDS", "RSS-KIB", "COMMAND"],
         rows,
     )?)
+}
+
+fn as_json([uid, pid, ppid, state, cpu, rss, command]: [String; 7]) -> Value {
+    let [uid, pid, ppid, cpu, rss] =
+        [uid, pid, ppid, cpu, rss].map(|cell| cell.parse::<serde_json::Number>().ok());
+    json!({"uid": uid, "pid": pid, "ppid": ppid, "state": state, "cpu_seconds": cpu, "rss_kib": rss, "command": command})
 }

@@ -10,10 +10,11 @@ use tcx_proto::{
     deploy::{
         Announcement, AuditPage, AuditRequest, Delivery, DeliveryRequest, EnrolRequest, Enrolment, GrantId,
         GrantList, Holders, HostList, HostStates, HostStatesRequest, Item, ListGrantsRequest, NameQuery,
-        Needs, PutGrantRequest, RootVmRequest, SecretId, SecretList, Volume, VolumeList, VolumeName,
-        VolumeSize,
+        Needs, PutGrantRequest, ReissueRequest, RootVmRequest, SecretId, SecretList, Volume, VolumeList,
+        VolumeName, VolumeSize,
         deploy_server::{Deploy, DeployServer},
         directory_server::{Directory, DirectoryServer},
+        members_server::{Members, MembersServer},
         oversight_server::{Oversight, OversightServer},
         vault_server::{Vault, VaultServer},
     },
@@ -39,10 +40,24 @@ const MAX_STRANGERS: usize = 256;
 const MAX_MEMBERS: usize = 4096;
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(30);
 const STRANGER_TIMEOUT: Duration = Duration::from_secs(120);
+/// How soon it notices that another process has changed the intermediates.
+const FOLLOWING: Duration = Duration::from_secs(1);
 
 impl Service {
     /// Serves for ever.
     pub async fn listen(self, listener: TcpListener) {
+        let follow = async {
+            loop {
+                tokio::time::sleep(FOLLOWING).await;
+                let service = self.clone();
+                // Calls report a database that is away.
+                let _ = tokio::task::spawn_blocking(move || service.follow_authority()).await;
+            }
+        };
+        tokio::select! { () = self.accept_connections(listener) => {}, () = follow => {} }
+    }
+
+    async fn accept_connections(&self, listener: TcpListener) {
         let (strangers, members) =
             (Arc::new(Semaphore::new(MAX_STRANGERS)), Arc::new(Semaphore::new(MAX_MEMBERS)));
         let pace = Arc::new(Pace::new(self.calls_per_second));
@@ -64,7 +79,8 @@ impl Service {
             let _ = stream.set_nodelay(true);
             let (service, members, pace) = (self.clone(), members.clone(), pace.clone());
             tokio::spawn(async move {
-                let handshake = tls::accept(stream, &service.authority.service, service.now());
+                let authority = service.authority();
+                let handshake = tls::accept(stream, &authority.service, service.now());
                 let Ok(Ok((io, session))) = tokio::time::timeout(HANDSHAKE_TIMEOUT, handshake).await else {
                     return;
                 };
@@ -103,18 +119,35 @@ impl Api {
                 OversightServer::from_arc(api.clone()).max_decoding_message_size(MAX_RELAYED),
                 either(
                     VaultServer::from_arc(api.clone()).max_decoding_message_size(max_request),
-                    DeployServer::from_arc(api).max_decoding_message_size(max_request),
+                    either(
+                        MembersServer::from_arc(api.clone()).max_decoding_message_size(MAX_RELAYED),
+                        DeployServer::from_arc(api).max_decoding_message_size(max_request),
+                    ),
                 ),
             ),
         )
     }
 
-    /// Counts a call, and if its caller is not too quick, runs it where it may wait for the disk.
+    /// For a caller whose certificate, if it has one, has not been retired.
     async fn run<Q: Send + 'static, A: Send + 'static>(
         &self,
         name: &str,
         request: Request<Q>,
         call: fn(&Service, &Session, Q) -> Result<A>,
+    ) -> Reply<A> {
+        self.run_for_any(name, request, move |service, session, request| {
+            session.peer.as_ref().map(|peer| service.admit(peer)).transpose()?;
+            call(service, session, request)
+        })
+        .await
+    }
+
+    /// Counts a call, and if its caller is not too quick, runs it where it may wait for the disk.
+    async fn run_for_any<Q: Send + 'static, A: Send + 'static>(
+        &self,
+        name: &str,
+        request: Request<Q>,
+        call: impl FnOnce(&Service, &Session, Q) -> Result<A> + Send + 'static,
     ) -> Reply<A> {
         let (service, admitted) = (self.service.clone(), self.pace.admit(&self.caller));
         let answer = async {
@@ -301,5 +334,12 @@ impl Oversight for Api {
 
     async fn hosts(&self, request: Request<HostStatesRequest>) -> Reply<HostStates> {
         self.run("hosts", request, Service::hosts_for_owner).await
+    }
+}
+
+#[tonic::async_trait]
+impl Members for Api {
+    async fn reissue(&self, request: Request<ReissueRequest>) -> Reply<Enrolment> {
+        self.run_for_any("reissue", request, Service::reissue).await
     }
 }

@@ -7,7 +7,7 @@ use tcx_pki::{
     Digest, Document, Name, Peer, Refusal, Result, Role,
     encoding::fixed,
     refusal, require,
-    statements::{Mode, Receipt},
+    statements::{Mode, Receipt, WholeReceipt},
 };
 use tcx_policy::Policy;
 use tcx_proto::{
@@ -112,7 +112,7 @@ impl Service {
                     self.usable(named(tables, &stored.grant, "`tcx grant -f FILE`")?, &host.name, true)?
                 }
                 Choice::Stored(stored) => self.choose_stored(tables, &stored, &host.name)?,
-                Choice::OneOff(envelope) => self.choose_one_off(envelope, &host.name)?,
+                Choice::OneOff(envelope) => self.choose_one_off(tables, envelope, &host.name)?,
             };
             let grant = chosen.policy.id();
             require!(
@@ -181,13 +181,15 @@ impl Service {
             keys: Digest::of(&keys),
             names: policy.terms().network.names.iter().cloned().collect(),
         };
-        let receipt = self.authority.service.sign(&receipt)?;
+        let retired_keys = tables.retired_keys(&receipt.owner)?;
+        let receipt = self.authority().service.sign(&WholeReceipt { receipt, retired_keys })?;
         tables.put_bind(&BindRow { key, launch: vm.launch, nonce, grant, mode, receipt: receipt.clone() })?;
         Ok(Binding { receipt, grant: envelope, keys })
     }
 
-    fn choose_one_off(&self, envelope: Vec<u8>, host: &Name) -> Result<Chosen> {
+    fn choose_one_off(&self, tables: &dyn Tables, envelope: Vec<u8>, host: &Name) -> Result<Chosen> {
         let policy = Policy::open(self.domain(), &envelope)?;
+        self.require_unretired(tables, policy.signer())?;
         let owner = &policy.terms().owner;
         let is_local = *owner == host.host_owner()?;
         require!(is_local || !owner.is_host_owner(), WrongHost, "{owner} may own VMs only on its own host");

@@ -64,8 +64,9 @@ impl Service {
             require!(now < expires, BadToken, "the token expired at {expires}; {CURE}");
             check_name(tables, member, &name)?;
 
-            let issue = |authority: &tcx_pki::Credential, role, name: &Name| {
-                authority
+            let authority = self.stored_authority(tables)?;
+            let issue = |issuer: &tcx_pki::Credential, role, name: &Name| {
+                issuer
                     .issue(&Subject::new(role, name.clone()), key, member_validity(now))
                     .map(|certificates| Chain { certificates })
             };
@@ -88,12 +89,12 @@ impl Service {
                             revoked: false,
                         })?;
                     }
-                    (name.host_owner()?, Some(issue(&self.authority.hosts, Role::Host, &name)?))
+                    (name.host_owner()?, Some(issue(&authority.hosts, Role::Host, &name)?))
                 }
             };
             tables.put_owner(&owner, key.id())?;
             self.audit(tables, "enrol", &name, format!("{member} key={}", key.id()))?;
-            Ok(Enrolment { owner: Some(issue(&self.authority.owners, Role::Owner, &owner)?), host })
+            Ok(Enrolment { owner: Some(issue(&authority.owners, Role::Owner, &owner)?), host })
         })
     }
 

@@ -12,20 +12,24 @@ mod dry_run;
 mod enrol;
 mod grants;
 mod kept_disks;
+mod key_file;
 mod master;
 mod monitor;
 mod names;
 mod operator;
 mod oversight;
 mod pace;
+mod reissue;
 mod root_vms;
+mod rotation;
 mod secrets;
 pub mod store;
 mod volumes;
 
 use std::{
     num::NonZeroU32,
-    sync::Arc,
+    path::Path,
+    sync::{Arc, RwLock},
     time::{Duration, SystemTime},
 };
 
@@ -35,6 +39,7 @@ use tcx_pki::{Domain, Result, Time, refusal, require};
 
 pub use dry_run::{Effect, Rules};
 pub use master::MasterKey;
+pub use rotation::AuthorityState;
 pub use store::Member;
 
 use crate::{
@@ -61,11 +66,25 @@ impl Default for Lifetimes {
     }
 }
 
+/// What is fixed when a domain is created.
+#[derive(Clone, Copy, Default)]
+pub struct Founding<'a> {
+    /// Where its members will reach the service.
+    pub address: &'a str,
+    pub allow_sim: bool,
+    /// Whether the service runs on the domain's host.
+    pub is_on_one_machine: bool,
+    /// A new file for the root key, which then never reaches the database.
+    pub root_key: Option<&'a Path>,
+}
+
 #[derive(Clone)]
 pub struct Service {
     store: Arc<dyn Store>,
     master: MasterKey,
-    authority: Arc<Authority>,
+    domain: Domain,
+    /// As it is stored, and opened.
+    authority: Arc<RwLock<(Vec<u8>, Arc<Authority>)>>,
     clock: Clock,
     calls: Arc<Counters>,
     pub lifetimes: Lifetimes,
@@ -81,8 +100,20 @@ impl Service {
         address: &str,
         allow_sim: bool,
     ) -> Result<Self> {
+        Self::found(store, master, clock, Founding { address, allow_sim, ..Founding::default() })
+    }
+
+    pub fn found(
+        store: Arc<dyn Store>,
+        master: MasterKey,
+        clock: Clock,
+        founding: Founding<'_>,
+    ) -> Result<Self> {
+        let Founding { address, allow_sim, is_on_one_machine, root_key } = founding;
         operator::check_address(address)?;
-        let authority = Authority::found(clock().into())?;
+        store::transact(&*store, require_empty)?;
+        let mut authority = Authority::found(clock().into(), is_on_one_machine)?;
+        root_key.map(|path| rotation::export(&mut authority, path)).transpose()?;
         let acceptance =
             Acceptance { simulator_root: allow_sim.then(tcx_sim::root), ..Acceptance::default() };
         let settings = Settings { address: address.into(), acceptance, authority: authority.seal(&master)? };
@@ -106,12 +137,14 @@ impl Service {
     }
 
     fn new(store: Arc<dyn Store>, master: MasterKey, authority: Authority, clock: Clock) -> Self {
-        let (authority, calls, lifetimes) = (Arc::new(authority), Arc::default(), Lifetimes::default());
-        Self { store, master, authority, clock, calls, lifetimes, calls_per_second: CALLS_PER_SECOND }
+        let (domain, calls, lifetimes) =
+            (authority.service.domain.clone(), Arc::default(), Lifetimes::default());
+        let authority = Arc::new(RwLock::new((Vec::new(), Arc::new(authority))));
+        Self { store, master, domain, authority, clock, calls, lifetimes, calls_per_second: CALLS_PER_SECOND }
     }
 
     pub fn domain(&self) -> &Domain {
-        &self.authority.service.domain
+        &self.domain
     }
 
     pub fn settings(&self) -> Result<Settings> {

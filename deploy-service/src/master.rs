@@ -1,16 +1,11 @@
 //! The key under which the store's secrets rest.
 
-use std::{
-    fs::{self, File},
-    io::{ErrorKind, Write},
-    path::Path,
-};
+use std::{io::ErrorKind, path::Path};
 
 use tcx_pki::{Digest, Name, Result, Secret, encoding::fixed, random, refusal};
-use tempfile::NamedTempFile;
 use zeroize::Zeroizing;
 
-const FILE_PREFIX: &str = "tcx-master-key-1 ";
+use crate::key_file::MASTER;
 
 #[derive(Clone)]
 pub struct MasterKey(Secret);
@@ -21,33 +16,12 @@ impl MasterKey {
     }
 
     pub fn read(path: &Path) -> Result<Self> {
-        let text = fs::read_to_string(path).map(Zeroizing::new).map_err(|e| {
-            refusal!(
-                NotFound,
-                "cannot read the master key {}: {e}; restore it, or name it with --master-key",
-                path.display()
-            )
-        })?;
-        let bytes =
-            text.trim().strip_prefix(FILE_PREFIX).and_then(|key| hex::decode(key).ok()).map(Zeroizing::new);
-        let key = bytes.and_then(|bytes| Secret::from_slice(&bytes).ok());
-        key.map(Self).ok_or_else(|| {
-            refusal!(Malformed, "{} is not a master key; restore it from a backup", path.display())
-        })
+        MASTER.read(path).map(Self)
     }
 
     /// Makes the file unless it exists: a key is never replaced.
     pub fn read_or_create(path: &Path) -> Result<Self> {
-        let directory =
-            path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
-        let create = || {
-            let mut file = NamedTempFile::new_in(directory)?;
-            writeln!(file, "{FILE_PREFIX}{}", *Zeroizing::new(hex::encode(Self::generate().0.expose())))?;
-            file.as_file().sync_all()?;
-            file.persist_noclobber(path)?;
-            File::open(directory)?.sync_all()
-        };
-        match if path.exists() { Ok(()) } else { create() } {
+        match if path.exists() { Ok(()) } else { MASTER.create(path, &Secret::random()) } {
             Err(e) if e.kind() != ErrorKind::AlreadyExists => {
                 Err(refusal!(Internal, "cannot write {}: {e}", path.display()))
             }
@@ -86,7 +60,7 @@ impl MasterKey {
 
 #[cfg(test)]
 mod tests {
-    use std::os::unix::fs::PermissionsExt;
+    use std::{fs, os::unix::fs::PermissionsExt};
 
     use super::*;
 

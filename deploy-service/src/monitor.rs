@@ -1,7 +1,7 @@
 //! The service's readiness and metrics.
 
 use tcx_daemon::{metrics::Page, monitor::Monitored};
-use tcx_pki::{Result, Role};
+use tcx_pki::Result;
 
 use crate::{Service, backup::require_confirmed};
 
@@ -13,8 +13,8 @@ impl Monitored for Service {
     fn metrics(&self) -> Result<Page> {
         let mut page = Page::new("tcx_deploy");
         page.counters("calls", "Calls that this replica has answered, by their refusal's code", &self.calls);
-        let own = self.domain().verify_undated(&self.authority.service.chain, Role::Service)?;
-        page.gauge("certificate_expiry_seconds", "When the service's certificate ends", own.validity.until.0);
+        let own = self.authority().validity()?;
+        page.gauge("certificate_expiry_seconds", "When the service's certificate ends", own.until.0);
 
         // The counters say most when the database is away.
         let stored =

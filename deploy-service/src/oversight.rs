@@ -111,7 +111,7 @@ fn is_about(Event { kind, actor, detail, .. }: &Event, owner: &Name) -> bool {
     let named = || detail.split(' ').find_map(|word| word.strip_prefix("owner="));
     match kind.as_str() {
         "grant" | "renew" | "revoke" | "secret-set" | "secret-removed" => actor == owner.as_str(),
-        "enrol" => actor == owner.as_str() && detail.starts_with("owner "),
+        "enrol" | "reissue" => actor == owner.as_str() && detail.starts_with("owner "),
         "bind" | "deliver" => named() == Some(owner.as_str()),
         // What came between a backup and its restore is missing from everyone's log.
         "restore" => true,

@@ -31,7 +31,8 @@ impl Service {
         let voucher = self.domain().open::<Voucher>(&request.voucher, self.now()).ok();
         let voucher = voucher.filter(|voucher| voucher.root_vm == attestation.key.signing.id());
         let host = voucher.as_ref().map(|voucher| &voucher.signer.subject.name);
-        self.certify_root_vm(session, &attestation, host, &evidence).inspect_err(|refusal| {
+        let admitted = voucher.as_ref().map(|voucher| self.admit(&voucher.signer)).transpose();
+        admitted.and_then(|_| self.certify_root_vm(session, &attestation, host, &evidence)).inspect_err(|refusal| {
             let (code, name) = (refusal.code, host.map_or("-", Name::as_str));
             // With neither a host's word nor good evidence, a stranger could fill the log.
             if host.is_none() && code != Code::UnenrolledHost {
@@ -79,7 +80,7 @@ impl Service {
                     attested.measurement
                 ),
             )?;
-            self.authority.root_vms.issue(&Subject::new(Role::RootVm, host), key, validity)
+            self.stored_authority(tables)?.root_vms.issue(&Subject::new(Role::RootVm, host), key, validity)
         })
     }
 
@@ -150,7 +151,7 @@ impl Service {
     }
 
     fn sign(&self, document: &impl Document) -> Result<Signed> {
-        Ok(Signed { envelope: self.authority.service.sign(document)? })
+        Ok(Signed { envelope: self.authority().service.sign(document)? })
     }
 }
 

@@ -99,7 +99,7 @@ impl Service {
             }
             let (version, nonce) = (DeliveryNote::VERSION, order.nonce);
             let note = DeliveryNote { version, vm, nonce, state, parcel: Digest::of(&parcel) };
-            Ok(Delivery { note: self.authority.service.sign(&note)?, parcel })
+            Ok(Delivery { note: self.authority().service.sign(&note)?, parcel })
         })
     }
 

@@ -61,6 +61,15 @@ pub trait Tables {
 
     fn has_owner(&self, name: &Name) -> Result<bool>;
     fn put_owner(&self, name: &Name, key: Digest) -> Result<()>;
+    /// In order, with each host's own.
+    fn owners(&self) -> Result<Vec<Name>>;
+    /// The id of the key that it was last given a certificate for.
+    fn owner_key(&self, name: &Name) -> Result<Option<Digest>>;
+    fn retire_key(&self, owner: &Name, key: Digest, successor: Digest) -> Result<()>;
+    /// The key that replaced this one, if any has.
+    fn successor(&self, owner: &Name, key: Digest) -> Result<Option<Digest>>;
+    /// In order.
+    fn retired_keys(&self, owner: &Name) -> Result<Vec<Digest>>;
 
     /// In order of name.
     fn hosts(&self) -> Result<Vec<HostRow>>;

@@ -133,15 +133,15 @@ mod default {
     }
 
     pub fn guests() -> PathBuf {
-        tcx_hardware::release::INSTALLED.into()
+        tcx_installed::guests()
     }
 
     pub fn qemu() -> PathBuf {
-        "qemu-system-x86_64".into()
+        tcx_installed::helper("qemu-system-x86_64")
     }
 
     pub fn vsock_backend() -> PathBuf {
-        "vhost-device-vsock".into()
+        tcx_installed::helper("vhost-device-vsock")
     }
 
     pub fn qemu_user() -> String {

@@ -40,6 +40,12 @@ pub async fn enrol(config: &Config, token: &Token, name: Option<Name>) -> Result
     Ok(())
 }
 
+pub async fn renew(config: &Config) -> Result<()> {
+    HostIdentity::renew(&identity_dir(config)).await?;
+    eprintln!("This host has new certificates. Restart its service, which containers outlive.");
+    Ok(())
+}
+
 impl Host {
     pub fn load(config: Config) -> Result<Self> {
         let processor = Processor::open(&config)?;
@@ -70,6 +76,6 @@ pub fn private_directory(path: &Path) -> Result<()> {
         .during(format_args!("create {}", path.display()))
 }
 
-fn identity_dir(config: &Config) -> PathBuf {
+pub fn identity_dir(config: &Config) -> PathBuf {
     config.state_dir.join("identity")
 }

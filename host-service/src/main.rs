@@ -2,10 +2,12 @@
 
 mod api;
 mod cgroup;
+mod check;
 mod collateral;
 mod config;
 mod deploy;
 mod error;
+mod failures;
 mod fleet;
 mod guest_api;
 mod host;
@@ -16,6 +18,7 @@ mod process;
 mod proxy;
 mod qemu;
 mod quota;
+mod report;
 mod root_vm;
 mod serve;
 mod show;
@@ -30,7 +33,7 @@ mod volumes;
 mod vsock;
 mod watchdog;
 
-use std::{path::PathBuf, process::ExitCode};
+use std::{path::PathBuf, process::ExitCode, time::Duration};
 
 use clap::{Parser, Subcommand};
 use tcx_pki::{Name, Result};
@@ -40,6 +43,9 @@ use crate::{config::Config, error::During};
 const EXAMPLES: &[&str] = &[
     "tcx-host enrol - <token",
     "tcx-host serve",
+    "tcx-host check ready --wait 2m",
+    "tcx-host report >report.txt",
+    "tcx-host renew",
     "tcx-host pool",
     "tcx-host starts --json",
     "tcx-host proxy 0123456789ab --in 0.0.0.0:443=8443 --allow-from 10.0.0.0/8 --out 3128 --allow-to api.example:443",
@@ -69,6 +75,17 @@ enum Command {
     },
     /// Keep a Root VM alive, and start VMs for the shim.
     Serve,
+    /// Succeed if something is true of this host, and otherwise say why not.
+    Check {
+        condition: check::Condition,
+        /// Wait this long for it, unless the domain refuses the host
+        #[arg(long, value_name = "DURATION", default_value = "0s", value_parser = humantime::parse_duration)]
+        wait: Duration,
+    },
+    /// Gather what failed boots left, and what this machine has. It holds no secret.
+    Report(show::Arguments),
+    /// Get new certificates, after the domain has rotated its intermediates.
+    Renew,
     /// Show the warm pool: how many VMs are ready, and how many starts found one.
     Pool(show::Arguments),
     /// Show where the time of each of the latest starts went, in milliseconds.
@@ -107,6 +124,11 @@ fn run(arguments: Arguments) -> Result<()> {
             config.log.start();
             runtime(tokio::runtime::Builder::new_multi_thread())?.block_on(serve::serve(config))
         }
+        Command::Check { condition, wait } => {
+            single()?.block_on(check::run(&Config::load(&arguments.config)?, condition, wait))
+        }
+        Command::Report(show) => single()?.block_on(report::run(&Config::load(&arguments.config)?, show)),
+        Command::Renew => single()?.block_on(host::renew(&Config::load(&arguments.config)?)),
         Command::Pool(show) => single()?.block_on(show::pool(&Config::load(&arguments.config)?, show)),
         Command::Starts(show) => single()?.block_on(show::starts(&Config::load(&arguments.config)?, show)),
         Command::Proxy(proxy) => {

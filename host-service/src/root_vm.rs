@@ -108,7 +108,7 @@ pub async fn keep_alive(host: &Arc<Host>, shutdown: impl Future<Output = ()>) {
         let vm =
             Vm::launch(host.clone(), dir.clone(), Record::new(host, "root-vm", Guest::RootVm, SIZE, None));
         tokio::select! {
-            () = follow(&host.root_vm, &vm) => {}
+            () = follow(host, &vm) => {}
             never = watchdog::guard(&vm, &host.config.run_dir) => match never {},
             () = &mut shutdown => {
                 vm.end().await;
@@ -121,11 +121,14 @@ pub async fn keep_alive(host: &Arc<Host>, shutdown: impl Future<Output = ()>) {
 }
 
 /// Publishes the VM's phases until it ends.
-async fn follow(root_vm: &RootVm, vm: &Vm) {
+async fn follow(host: &Host, vm: &Vm) {
     let mut seen = Phase::Booting;
     while !matches!(seen, Phase::Ended(_)) {
         let phase = vm.when(|phase| (*phase != seen).then(|| phase.clone())).await;
-        root_vm.state.send_replace(match &phase {
+        if let Phase::Refused(refusal) = &phase {
+            crate::failures::keep(&host.config.state_dir, &vm.record(), refusal);
+        }
+        host.root_vm.state.send_replace(match &phase {
             Phase::Ready => State::Ready(vm.vsock()),
             Phase::Refused(refusal) => State::Refused(vm.vsock(), refusal.clone()),
             Phase::Ended(reason) if seen == Phase::Booting => State::Failed(reason.clone()),

@@ -15,7 +15,7 @@ use crate::{
     starts::{summary, total},
 };
 
-const WHO: &str = "the Host Service";
+pub const WHO: &str = "the Host Service";
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -63,7 +63,7 @@ pub async fn pool(config: &Config, arguments: Arguments) -> Result<()> {
 }
 
 impl Arguments {
-    fn print(&self, data: Value, lines: Vec<String>) -> Result<()> {
+    pub fn print(&self, data: Value, lines: Vec<String>) -> Result<()> {
         match writeln!(io::stdout(), "{}", if self.json { format!("{data:#}") } else { lines.join("\n") }) {
             Err(e) if e.kind() == io::ErrorKind::BrokenPipe => Ok(()),
             written => written.during("print"),
@@ -71,6 +71,6 @@ impl Arguments {
     }
 }
 
-async fn connect(config: &Config) -> Result<SpeedClient<Channel>> {
+pub async fn connect(config: &Config) -> Result<SpeedClient<Channel>> {
     Host::Local(config.socket()).channel().await.map(SpeedClient::new)
 }

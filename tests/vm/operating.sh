@@ -151,3 +151,37 @@ full_fifty_starts_outlast_one_of_two_replicas_on_postgresql() {
     echo "measured: the survivor answered $(metric "946$((5 - replica))" "$bound") binds"
     [[ ! -e deploy/deploy.db ]] || fail "the domain is not in PostgreSQL"
 }
+
+test_an_image_and_a_container_outlast_the_rotation_of_every_key() {
+    local grant
+    own_domain turning 7471
+    enrol_host turning 7472
+    use_host turning
+    sealed elder
+    grant=$(tcx grant "$REGISTRY/elder" -- sh -c 'echo private; exec sleep 600')
+    docker run --detach --name elder --runtime tcx "$REGISTRY/elder" >/dev/null
+    cp -r "$TCX_HOME" stolen
+
+    tcx-deploy ca export root.key
+    refused "--root-key" tcx-deploy ca rotate
+    tcx-deploy ca rotate --root-key root.key
+    tcx identity rotate
+    refused "host turning" tcx-deploy ca retire
+    tcx-host renew
+    end_daemon turning
+    start_host turning
+    tcx-host check ready --wait 2m
+    assert_eq "offline []" "$(tcx-deploy status --json | jq --raw-output '"\(.root_key) \(.not_renewed)"')"
+    tcx-deploy ca retire
+    assert_eq still-accepted "$(tcx-deploy accept --dry-run --json | jq --raw-output '.hosts[0].effect')"
+
+    refused "[retired-key]" tcx --home stolen grant ls
+    eventually tcx attest elder >/dev/null
+    assert_eq "1 sleep 600" "$(tcx top --json elder | jq --raw-output '.[0] | "\(.pid) \(.command)"')"
+    docker kill elder >/dev/null
+    assert_eq private "$(docker logs elder | tcx logs - 2>/dev/null)"
+    docker rm elder >/dev/null
+    tcx grant replace "$grant" "$REGISTRY/elder" --logs host -- echo again
+    assert_eq revoked "$(tcx grant show --json "$grant" | jq --raw-output .state)"
+    assert_eq again "$(run "$REGISTRY/elder")"
+}

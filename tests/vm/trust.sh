@@ -19,6 +19,15 @@ test_another_kernel_or_command_line() {
     own_guest_file agent/kernel
     printf ' init=/usr/bin/crun' >>"$(own_guest_file agent/cmdline)"
     refused_without_keys "the firmware refused the kernel command line" "$IMAGE"
+
+    local report secret
+    report=$(tcx-host report && tcx-host report --json)
+    assert_contains "$report" "never attested, after"
+    assert_contains "$report" "$(sha256sum <"$TCX_GUESTS/$TCX_PLATFORM/agent/cmdline" | cut -c1-64)"
+    assert_eq "ready firmware" "$(tcx-host report --json | jq --raw-output '"\(.service) \(.failures[-1].code)"')"
+    for secret in $(jq --raw-output '.key, .secret' "$TCX_HOST_STATE/identity/identity.json"); do
+        assert_lacks "$report" "$secret"
+    done
 }
 
 test_another_firmware() {

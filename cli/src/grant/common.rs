@@ -74,7 +74,8 @@ impl Common {
     }
 }
 
-pub async fn warn_if_simulated(deploy: &Deploy, now: Time) -> Result<()> {
+pub async fn warn_if_exposed(deploy: &Deploy, now: Time) -> Result<()> {
+    crate::domain::note_one_machine(&deploy.domain);
     if deploy.references(now).await?.acceptance.simulator_root.is_some() {
         eprintln!(
             "tcx: warning: this domain accepts simulated evidence (simulated: not confidential), so any of its hosts can take the image's key"

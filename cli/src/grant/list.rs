@@ -81,7 +81,7 @@ fn arguments(terms: &Terms) -> String {
     }
 }
 
-fn as_json(record: &GrantRecord, now: Time) -> serde_json::Value {
+pub fn as_json(record: &GrantRecord, now: Time) -> serde_json::Value {
     let policy = &record.policy;
     json!({
         "id": policy.id(), "state": state(record, now), "references": record.references, "binds": record.binds,

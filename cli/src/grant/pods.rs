@@ -107,7 +107,7 @@ pub async fn run(request: &Request, common: &Common, identity: &Identity, deploy
     }
     let (output, warnings) = input.rewrite(&changes);
     report(&warnings);
-    common::warn_if_simulated(deploy, now).await?;
+    common::warn_if_exposed(deploy, now).await?;
 
     images.push(identity).await?;
     for (workload, policy) in workloads.iter().zip(policies) {

@@ -28,10 +28,17 @@ struct Section {
     host: Vec<String>,
 }
 
-pub async fn run(id: &str, deploy: &Deploy) -> Result<()> {
+pub async fn run(id: &str, as_json: bool, deploy: &Deploy) -> Result<()> {
     let (record, now) = (deploy.grant(id).await?, deploy.now().await?);
+    if as_json {
+        return Ok(writeln!(io::stdout(), "{:#}", list::as_json(&record, now))?);
+    }
     let is_simulated = deploy.references(now).await?.acceptance.simulator_root.is_some();
-    Ok(io::stdout().write_all(explain(&record, now, is_simulated).as_bytes())?)
+    let mut text = explain(&record, now, is_simulated);
+    if deploy.domain.is_on_one_machine() {
+        text += &format!("\n{}\n", tcx_pki::Domain::NOT_HIDDEN);
+    }
+    Ok(io::stdout().write_all(text.as_bytes())?)
 }
 
 fn explain(record: &GrantRecord, now: Time, is_simulated: bool) -> String {

@@ -9,7 +9,7 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 use tcx_client::Identity;
-use tcx_pki::records::{Event, LAST_WORD, Output, Reader};
+use tcx_pki::records::{Event, LAST_WORD, Output};
 
 use super::Command;
 use crate::{console::Choice, table::printable};
@@ -23,8 +23,7 @@ pub fn run(command: &Command, identity: &Identity) -> Result<ExitCode> {
     let Choice { container, expected } = &command.choice;
     expected.check()?;
     let mut input = open(&command.source)?;
-    let mut reader =
-        Reader::new(identity.credential.domain.clone(), identity.name.clone(), identity.log_key());
+    let mut reader = identity.log_reader();
     let (mut line, mut number, mut opened, mut last_fault) = (Vec::new(), 0u64, false, None);
     let mut has_last_word = false;
     while input.by_ref().take(MAX_LINE).read_until(b'\n', &mut line).context("cannot read the log")? > 0 {

@@ -33,8 +33,11 @@ pub struct Expectation {
 #[derive(Debug, Default, Serialize)]
 pub struct Report {
     pub ok: bool,
-    /// Whether the VM is hidden from its host: never in local mode, or in a domain that accepts `sim`.
+    /// Whether the VM is hidden from its host: never in local mode, or in a domain that accepts `sim` or is on one machine.
     pub confidential: bool,
+    /// Whether the domain's Deploy Service runs on its host.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub on_one_machine: bool,
     /// Both, as a sentence.
     pub verdict: &'static str,
     pub platform: Option<Platform>,
@@ -65,7 +68,8 @@ pub async fn attest(
     expected: &Expectation,
 ) -> Result<Report> {
     let now = deploy.now().await?;
-    let (references, mut report) = (deploy.references(now).await?, Report::default());
+    let references = deploy.references(now).await?;
+    let mut report = Report { on_one_machine: deploy.domain.is_on_one_machine(), ..Report::default() };
     match challenge(io, identity, &references, now).await {
         Ok(proven) => {
             report.judge_vm(&proven.attested, "fresh evidence", deploy.root_vms(now).await?, &proven.vm, now);
@@ -88,8 +92,22 @@ pub async fn attest(
 /// Whether the VM is confidential, and the verdict as a sentence.
 fn verdict(report: &Report, domain_accepts_sim: bool) -> (bool, &'static str) {
     match (report.ok, report.platform == Some(Platform::Sim), report.mode) {
+        (false, true, _) if report.on_one_machine => (
+            false,
+            "NOT verified (and simulated: not confidential). This domain runs on one machine: nothing is hidden from this host.",
+        ),
+        (false, false, _) if report.on_one_machine => {
+            (false, "NOT verified. This domain runs on one machine: nothing is hidden from this host.")
+        }
         (false, true, _) => (false, "NOT verified (and simulated: not confidential)."),
         (false, false, _) => (false, "NOT verified."),
+        (true, true, _) if report.on_one_machine => (
+            false,
+            "Verified, but simulated: not confidential. This domain runs on one machine: nothing is hidden from this host.",
+        ),
+        (true, false, _) if report.on_one_machine => {
+            (false, "Verified, but this domain runs on one machine: nothing is hidden from this host.")
+        }
         (true, true, _) => (false, "Verified, but simulated: not confidential."),
         (true, false, Some(Mode::Local)) => {
             (false, "Verified, but in local mode: nothing is hidden from the host.")
@@ -139,6 +157,8 @@ impl Report {
         let mut report = Self::default();
         match statement.verify(domain, now) {
             Ok(Stated { attested, workload, references, root_vms, .. }) => {
+                report.on_one_machine =
+                    Domain::from_der(&statement.root).is_ok_and(|own| own.is_on_one_machine());
                 report.judge_vm(&attested, "an application's evidence", root_vms, &workload.vm, now);
                 report.judge_binding(&workload.receipt, &statement.images, expected);
                 report.record("grant", grant(&workload.receipt, expected));
@@ -288,6 +308,20 @@ async fn note_if_own(
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_domain_on_one_machine_says_so_in_every_verdict() {
+        for (ok, platform) in
+            [true, false].into_iter().flat_map(|ok| Platform::ALL.map(|platform| (ok, platform)))
+        {
+            let (platform, mode) = (Some(platform), Some(Mode::Granted));
+            let report = Report { ok, platform, mode, on_one_machine: true, ..Report::default() };
+            let (is_confidential, words) = verdict(&report, false);
+            assert!(!is_confidential && words.ends_with("nothing is hidden from this host."), "{words}");
+            assert_eq!(words.contains("simulated: not confidential"), platform == Some(Platform::Sim));
+            assert_eq!(words.starts_with("Verified"), ok);
+        }
+    }
 
     #[test]
     fn only_hardware_in_a_production_domain_is_confidential() {

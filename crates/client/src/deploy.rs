@@ -1,12 +1,12 @@
 //! A connection to the Deploy Service.
 
 use tcx_evidence::References;
-use tcx_pki::{Credential, Digest, Domain, Result, Role, Time, statements::RootVmList};
+use tcx_pki::{Credential, Digest, Domain, Result, Role, Time, require, statements::RootVmList};
 use tcx_proto::{
     common::{Empty, Version},
     deploy::{
         deploy_client::DeployClient, directory_client::DirectoryClient, host_list,
-        oversight_client::OversightClient, vault_client::VaultClient,
+        members_client::MembersClient, oversight_client::OversightClient, vault_client::VaultClient,
     },
 };
 use tcx_transport::{Clock, Session, ask, channel, greet, tls};
@@ -22,6 +22,7 @@ pub struct Deploy {
     pub directory: DirectoryClient<Channel>,
     pub vault: VaultClient<Channel>,
     pub oversight: OversightClient<Channel>,
+    pub members: MembersClient<Channel>,
     pub domain: Domain,
 }
 
@@ -58,9 +59,22 @@ pub(crate) async fn dial(
     let io = tcp(WHO, address).await?;
     let tls = tls::connect(io, tls::Server { domain, role: Role::Service, now: None }, credential).await;
     let tls = tls.map_err(|e| e.context(format!("{WHO} at {address}")))?;
+    credential.map(|own| require_no_older(&tls.session, own, address)).transpose()?;
     let channel = channel(tls.io).await?;
+    let members = MembersClient::new(channel.clone());
     let (mut rpc, directory) = (DeployClient::new(channel.clone()), DirectoryClient::new(channel.clone()));
     greet(WHO, rpc.hello(Version::ours())).await?;
     let (vault, oversight) = (VaultClient::new(channel.clone()), OversightClient::new(channel));
-    Ok((Deploy { rpc, directory, vault, oversight, domain: tls.domain }, tls.session))
+    Ok((Deploy { rpc, directory, vault, oversight, members, domain: tls.domain }, tls.session))
+}
+
+/// A service's key is replaced together with the CAs, so one from before `own`'s is no longer the service's.
+fn require_no_older(session: &Session, own: &Credential, address: &str) -> Result<()> {
+    let own = own.domain.verify_undated(&own.chain, Domain::claimed_role(&own.chain)?)?;
+    require!(
+        session.require(Role::Service)?.validity.from >= own.top().validity.from,
+        RetiredKey,
+        "{WHO} at {address} shows a key that the domain has replaced; if it was restored from an older backup, its operator must run `tcx-deploy ca rotate`"
+    );
+    Ok(())
 }

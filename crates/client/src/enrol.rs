@@ -1,7 +1,7 @@
-//! Trading a one-time token for certificates.
+//! Getting certificates: for a one-time token, or for those that one has.
 
-use tcx_pki::{Domain, Name, Result, SigningKey, Token};
-use tcx_proto::deploy::{EnrolRequest, Enrolment};
+use tcx_pki::{Credential, Domain, Name, Result, SigningKey, Token};
+use tcx_proto::deploy::{EnrolRequest, Enrolment, ReissueRequest};
 use tcx_transport::ask;
 
 use crate::deploy::{WHO, dial};
@@ -22,4 +22,12 @@ pub(crate) async fn enrol(
     };
     let enrolment = ask(WHO, deploy.rpc.enrol(request)).await?;
     Ok((deploy.domain, enrolment))
+}
+
+/// For `key`, which retires `own`'s if it is another.
+pub(crate) async fn reissue(address: &str, own: &Credential, key: &SigningKey) -> Result<Enrolment> {
+    let (mut deploy, session) = dial(address, own.domain.id(), Some(own)).await?;
+    let request =
+        ReissueRequest { key: key.public().0.into(), proof: key.sign(Token::PROOF_KIND, &session.binding) };
+    ask(WHO, deploy.members.reissue(request)).await
 }

@@ -45,7 +45,7 @@ impl Identity {
             "{reference} was sealed by owner {signer}, and you are {}; only its owner can grant it",
             self.name
         );
-        let key = verified.key(&self.secret)?;
+        let key = self.image_key(&verified)?;
         let config = verified.open(&key)?.config.clone();
         Ok(SealedImage { id: verified.digest, config, manifest, key, reference })
     }

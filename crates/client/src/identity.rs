@@ -1,5 +1,7 @@
 //! An enrolled party's keys, and the file that holds them.
 
+mod renewal;
+
 use std::{
     fs::{self, DirBuilder, File},
     io::{ErrorKind, Write},
@@ -8,10 +10,11 @@ use std::{
 };
 
 use serde::{Deserialize, Serialize};
-use tcx_layer::OwnerSecret;
+use tcx_layer::{Manifest, OwnerSecret};
 use tcx_pki::{
     BoxKey, Chain, Credential, Domain, Name, Refusal, Result, Role, Secret, SigningKey, Token,
-    encoding::{base64, base64_list, from_versioned, to_json},
+    encoding::{base64, base64_list, from_versions, to_json},
+    records::Reader,
     refusal, require,
 };
 use tempfile::NamedTempFile;
@@ -20,7 +23,6 @@ use zeroize::{ZeroizeOnDrop, Zeroizing};
 use crate::enrol::enrol;
 
 const FILE: &str = "identity.json";
-const VERSION: u32 = 1;
 
 /// An owner.
 pub struct Identity {
@@ -28,6 +30,8 @@ pub struct Identity {
     pub credential: Credential,
     /// The root of every image key and of the log key. Nothing else can open what it sealed.
     pub secret: OwnerSecret,
+    /// Those that it had before, which open what was sealed then.
+    pub earlier_secrets: Vec<OwnerSecret>,
     pub deploy_address: String,
 }
 
@@ -37,6 +41,7 @@ pub struct HostIdentity {
     pub owner: Identity,
 }
 
+/// Version 2 has `earlier_secrets`.
 #[derive(Serialize, Deserialize, ZeroizeOnDrop)]
 #[serde(deny_unknown_fields)]
 struct Stored {
@@ -53,6 +58,9 @@ struct Stored {
     epoch: u32,
     #[serde(with = "base64")]
     secret: Vec<u8>,
+    /// In order, up to the epoch before this one.
+    #[serde(default, with = "base64_list", skip_serializing_if = "Vec::is_empty")]
+    earlier_secrets: Vec<Vec<u8>>,
 }
 
 impl Identity {
@@ -66,8 +74,24 @@ impl Identity {
 
     /// The key that opens this owner's logs.
     pub fn log_key(&self) -> BoxKey {
-        BoxKey::from_seed(&self.secret.secret.derive("tcx v1 logs", &[&self.secret.epoch.to_be_bytes()]))
+        log_key(&self.secret)
     }
+
+    /// Opens this owner's logs, of every epoch.
+    pub fn log_reader(&self) -> Reader {
+        let reader = Reader::new(self.credential.domain.clone(), self.name.clone(), self.log_key());
+        reader.with_earlier(self.earlier_secrets.iter().map(log_key).collect())
+    }
+
+    /// The key of an image that this owner sealed, in any epoch.
+    pub fn image_key(&self, manifest: &Manifest) -> Result<Secret> {
+        let earlier = self.earlier_secrets.iter().find(|secret| secret.epoch == manifest.epoch);
+        manifest.key(earlier.unwrap_or(&self.secret))
+    }
+}
+
+fn log_key(OwnerSecret { epoch, secret }: &OwnerSecret) -> BoxKey {
+    BoxKey::from_seed(&secret.derive("tcx v1 logs", &[&epoch.to_be_bytes()]))
 }
 
 impl HostIdentity {
@@ -102,7 +126,7 @@ impl Stored {
         let key = SigningKey::generate();
         let (domain, enrolment) = enrol(token, &key, as_host, name).await?;
         let stored = Self {
-            version: VERSION,
+            version: 1,
             deploy_address: token.address.clone(),
             root: domain.der().into(),
             key: key.seed().expose().into(),
@@ -110,6 +134,7 @@ impl Stored {
             host_chain: enrolment.host.unwrap_or_default().certificates,
             epoch: 1,
             secret: <Secret>::random().expose().into(),
+            earlier_secrets: Vec::new(),
         };
         file.write_all(&Zeroizing::new(to_json(&stored)?)).map_err(unwritable)?;
         file.persist_noclobber(&path)
@@ -130,7 +155,7 @@ impl Stored {
             ),
             _ => io_failure("read", &path, &e),
         })?;
-        from_versioned(&bytes, &path.display().to_string(), VERSION)
+        from_versions(&bytes, &path.display().to_string(), 1..=2)
     }
 
     fn credential(&self, chain: &Chain, role: Role) -> Result<(Name, Credential)> {
@@ -148,7 +173,17 @@ impl Stored {
     fn owner(&self) -> Result<Identity> {
         let (name, credential) = self.credential(&self.owner_chain, Role::Owner)?;
         let secret = OwnerSecret { epoch: self.epoch, secret: Secret::from_slice(&self.secret)? };
-        Ok(Identity { name, credential, secret, deploy_address: self.deploy_address.clone() })
+        let earlier = (0..self.epoch).rev().zip(self.earlier_secrets.iter().rev());
+        let earlier =
+            earlier.map(|(epoch, secret)| Ok(OwnerSecret { epoch, secret: Secret::from_slice(secret)? }));
+        let earlier_secrets = earlier.collect::<Result<_>>()?;
+        Ok(Identity {
+            name,
+            credential,
+            secret,
+            earlier_secrets,
+            deploy_address: self.deploy_address.clone(),
+        })
     }
 
     fn host(&self) -> Result<HostIdentity> {

@@ -95,7 +95,7 @@ impl Identity {
             WrongOwner,
             "the image was sealed by owner {signer}, so it runs only under that owner's grant, on a host's own Docker"
         );
-        let Contents { config, layer_keys } = manifest.open(&manifest.key(&self.secret)?)?;
+        let Contents { config, layer_keys } = manifest.open(&self.image_key(&manifest)?)?;
         Ok(OwnImage { layers: manifest.document.layers, keys: layer_keys, config: Some(config) })
     }
 

@@ -55,10 +55,10 @@ impl Vendors {
         }
         // An error means that there is a provider already.
         let _ = rustls::crypto::ring::default_provider().install_default();
-        let client = Client::builder()
-            .timeout(TIMEOUT)
-            .build()
-            .map_err(|e| refusal!(Internal, "cannot make an HTTP client: {e}"))?;
+        let client = Client::builder().timeout(TIMEOUT).build().map_err(|e| {
+            let cause = std::error::Error::source(&e).unwrap_or(&e);
+            refusal!(Internal, "cannot make an HTTP client: {cause}; install the system's ca-certificates")
+        })?;
         // Intel's own configuration files give a PCCS with this path.
         let pcs = pcs.trim_end_matches('/').trim_end_matches("/sgx/certification/v4");
         Ok(Self { client, kds: kds.trim_end_matches('/').into(), pcs: pcs.into() })

@@ -48,11 +48,17 @@ impl Machine {
     /// The platform that this CPU's maker offers, and all that it needs.
     pub fn examine(&self, tools: &Tools) -> (Platform, Vec<Finding>) {
         let (platform, mut findings) = self.hardware();
-        findings.extend([
+        findings.extend(self.software(platform, tools));
+        (platform, findings)
+    }
+
+    /// What `platform` needs besides its hardware.
+    pub fn software(&self, platform: Platform, tools: &Tools) -> Vec<Finding> {
+        let mut findings = vec![
             qemu(&tools.qemu, platform),
             self.vsock(&tools.vsock_backend),
             self.device("network", "/dev/net/tun", "run `modprobe tun`"),
-        ]);
+        ];
         findings.extend((platform == Platform::Tdx).then(|| self.quote_service(&tools.quote_service)));
         let guests = tools.guests.join(platform.to_string());
         let is_installed =
@@ -68,7 +74,7 @@ impl Machine {
             detail,
             format!("build them with `guest-image/release {}`", tools.guests.display()),
         ));
-        (platform, findings)
+        findings
     }
 
     pub(crate) fn hardware(&self) -> (Platform, Vec<Finding>) {

@@ -9,7 +9,7 @@ use tcx_evidence::{
 };
 use tcx_pki::{Result, encoding::from_versioned, refusal, require};
 
-pub const INSTALLED: &str = "/usr/share/tcx/guests";
+pub const INSTALLED: &str = tcx_installed::GUESTS;
 
 const VERSION: u32 = 1;
 

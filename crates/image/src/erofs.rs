@@ -52,7 +52,7 @@ impl Mkfs {
     pub fn find() -> Result<Self> {
         let program = std::env::var_os("TCX_MKFS_EROFS")
             .filter(|path| !path.is_empty())
-            .unwrap_or_else(|| "mkfs.erofs".into());
+            .unwrap_or_else(|| tcx_installed::helper("mkfs.erofs").into());
         let help = Command::new(&program)
             .arg("--help")
             .output()

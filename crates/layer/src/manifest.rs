@@ -90,7 +90,7 @@ impl Manifest {
         require!(
             secret.epoch == self.epoch,
             WrongOwner,
-            "the image was sealed with the owner's secret of epoch {}, and this one is of epoch {}; seal it again",
+            "the image was sealed with the owner's secret of epoch {}, and this one is of epoch {}; use the latest identity, or seal it again",
             self.epoch,
             secret.epoch
         );

@@ -35,6 +35,10 @@ impl<'a> Certificate<'a> {
         }
     }
 
+    pub fn is_named(&self, common_name: &str) -> bool {
+        self.0.subject().iter_common_name().any(|name| name.as_str() == Ok(common_name))
+    }
+
     pub fn validity(&self) -> Validity {
         let time = |at: ASN1Time| Time(at.timestamp().try_into().unwrap_or(0));
         Validity { from: time(self.0.validity().not_before), until: time(self.0.validity().not_after) }

@@ -5,7 +5,10 @@ use rcgen::{
     KeyUsagePurpose, SanType,
 };
 
-use crate::{Chain, Domain, PublicKey, Refusal, Result, Role, SigningKey, Subject, Time, refusal};
+use crate::{
+    Chain, Domain, PublicKey, Refusal, Result, Role, SigningKey, Subject, Time, domain::ON_ONE_MACHINE,
+    refusal,
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Validity {
@@ -24,8 +27,17 @@ pub struct Credential {
 impl Credential {
     /// Founds a domain.
     pub fn new_root(validity: Validity) -> Result<Self> {
+        Self::root_named("tcx domain", validity)
+    }
+
+    /// Founds a domain whose Deploy Service runs on its host. Its root says so, for good.
+    pub fn new_root_on_one_machine(validity: Validity) -> Result<Self> {
+        Self::root_named(ON_ONE_MACHINE, validity)
+    }
+
+    fn root_named(name: &str, validity: Validity) -> Result<Self> {
         let key = SigningKey::generate();
-        let root = parameters(Role::Root, "tcx domain", validity).self_signed(&key).map_err(failed)?;
+        let root = parameters(Role::Root, name, validity).self_signed(&key).map_err(failed)?;
         Ok(Self { domain: Domain::from_der(root.der())?, key, chain: Chain::new() })
     }
 

@@ -9,6 +9,9 @@ use crate::{
 /// DER certificates, from the subject's own up to, but not including, the root.
 pub type Chain = Vec<Vec<u8>>;
 
+/// The common name of such a domain's root.
+pub(crate) const ON_ONE_MACHINE: &str = "tcx domain on one machine";
+
 /// The trust anchor. Its id is the digest of its certificate.
 #[derive(Clone, Debug)]
 pub struct Domain {
@@ -45,6 +48,19 @@ impl Domain {
 
     pub fn id(&self) -> Digest {
         self.id
+    }
+
+    /// Whether its Deploy Service runs on its host, from which nothing is then hidden.
+    pub fn is_on_one_machine(&self) -> bool {
+        Certificate::parse(&self.root).is_ok_and(|root| root.is_named(ON_ONE_MACHINE))
+    }
+
+    /// What every verdict in such a domain says.
+    pub const NOT_HIDDEN: &str = "This domain runs on one machine: nothing is hidden from this host.";
+
+    /// Whether `key` is the root's.
+    pub fn has_key(&self, key: PublicKey) -> bool {
+        Certificate::parse(&self.root).and_then(|root| root.key()) == Ok(key)
     }
 
     /// Checks that `chain` is this domain's, for `role`, and valid at `now`.
@@ -104,6 +120,11 @@ impl Domain {
 }
 
 impl Peer {
+    /// The one in its chain whom the root certified.
+    pub fn top(&self) -> &Self {
+        self.issuer.as_deref().map_or(self, Self::top)
+    }
+
     pub fn valid_at(&self, now: Time) -> Result<()> {
         let Validity { from, until } = self.validity;
         require!(

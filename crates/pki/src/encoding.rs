@@ -1,5 +1,7 @@
 //! How bytes and JSON appear inside tcx's documents.
 
+use std::ops::RangeInclusive;
+
 use ::base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
@@ -30,13 +32,18 @@ pub fn from_json<T: DeserializeOwned>(bytes: &[u8], what: &str) -> Result<T> {
 /// Reads a JSON object whose `version` must be `version`. That is checked first, so that a
 /// later format is reported as one, and not by its first unknown field.
 pub fn from_versioned<T: DeserializeOwned>(bytes: &[u8], what: &str, version: u32) -> Result<T> {
+    from_versions(bytes, what, version..=version)
+}
+
+/// The same, for a type that holds each of several versions.
+pub fn from_versions<T: DeserializeOwned>(bytes: &[u8], what: &str, known: RangeInclusive<u32>) -> Result<T> {
     #[derive(Deserialize)]
     struct Versioned {
         version: u32,
     }
-    let found = from_json::<Versioned>(bytes, what)?.version;
+    let (found, version) = (from_json::<Versioned>(bytes, what)?.version, known.end());
     require!(
-        found == version,
+        known.contains(&found),
         UnsupportedVersion,
         "{what} has format version {found}, and this release reads version {version}; upgrade tcx"
     );

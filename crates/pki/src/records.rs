@@ -132,6 +132,7 @@ pub struct Reader {
     domain: Domain,
     owner: Name,
     key: BoxKey,
+    earlier_keys: Vec<BoxKey>,
     run: Option<Run>,
     headers: Vec<crate::Digest>,
     /// Containers whose runs had no end yet when another container's began.
@@ -140,7 +141,14 @@ pub struct Reader {
 
 impl Reader {
     pub fn new(domain: Domain, owner: Name, key: BoxKey) -> Self {
-        Self { domain, owner, key, run: None, headers: Vec::new(), unfinished: Vec::new() }
+        let (earlier_keys, headers, unfinished) = Default::default();
+        Self { domain, owner, key, earlier_keys, run: None, headers, unfinished }
+    }
+
+    /// Also opens what was written for the keys that the owner had before.
+    #[must_use]
+    pub fn with_earlier(self, earlier_keys: Vec<BoxKey>) -> Self {
+        Self { earlier_keys, ..self }
     }
 
     /// Takes one line, which may have a prefix such as a timestamp.
@@ -190,7 +198,10 @@ impl Reader {
             self.owner
         );
         require!(!self.headers.contains(&header.digest), BadRecord, "the log header is repeated");
-        let key = Secret::from_slice(&self.key.open(&key_context(header.signer.key), &header.key)?)?;
+        let open = |key: &BoxKey| key.open(&key_context(header.signer.key), &header.key);
+        let key =
+            open(&self.key).or_else(|e| self.earlier_keys.iter().find_map(|key| open(key).ok()).ok_or(e));
+        let key = Secret::from_slice(&key?)?;
 
         // `kubectl logs --all-containers` gives one container after another, each as far as it has got.
         let is_cut_off = match (self.run.take().filter(|run| !run.closed), &header.container) {

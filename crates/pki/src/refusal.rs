@@ -64,6 +64,7 @@ pub enum Code {
     BadSignature,
     BadCertificate,
     ExpiredCertificate,
+    RetiredKey,
     WrongRole,
     WrongDomain,
     BadToken,

@@ -132,3 +132,18 @@ impl Document for Receipt {
     const KIND: &'static str = "receipt";
     const SIGNER: Role = Role::Service;
 }
+
+/// A receipt as it is signed, with what only its VM needs.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct WholeReceipt {
+    #[serde(flatten)]
+    pub receipt: Receipt,
+    /// The ids of the keys that the owner has replaced. The VM obeys none of them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub retired_keys: Vec<Digest>,
+}
+
+impl Document for WholeReceipt {
+    const KIND: &'static str = Receipt::KIND;
+    const SIGNER: Role = Receipt::SIGNER;
+}

@@ -5,7 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use tcx_pki::{
-    BoxPublic, Digest, Document, Domain, Name, Result, Role, Time, encoding::from_json, refusal, require,
+    BoxPublic, Digest, Document, Domain, Name, Peer, Result, Role, Time, encoding::from_json, refusal,
+    require,
 };
 
 use crate::{
@@ -149,6 +150,7 @@ pub struct Policy {
     terms: Terms,
     document: Box<RawValue>,
     expires: Option<Time>,
+    signer: Peer,
 }
 
 impl Grant {
@@ -188,7 +190,12 @@ impl Policy {
             "the grant speaks for owner {}, but {signer} signed it",
             terms.owner
         );
-        Ok(Self { id: grant.id(), terms, expires: grant.expires, document: grant.document.terms })
+        let (id, expires) = (grant.id(), grant.expires);
+        Ok(Self { id, terms, expires, document: grant.document.terms, signer: grant.signer })
+    }
+
+    pub fn signer(&self) -> &Peer {
+        &self.signer
     }
 
     pub fn id(&self) -> Digest {

@@ -8,10 +8,11 @@ use super::{Tables, tables::places};
 const PAGE: u32 = 64;
 
 /// Each table, its key and its other columns. One comes after those that it refers to.
-const COPIED: [(&str, &str, &str); 14] = [
+const COPIED: [(&str, &str, &str); 15] = [
     ("settings", "only_row", "address, acceptance, authority"),
     ("restore", "only_row", "backed_up, restored, is_confirmed"),
     ("owners", "name", "key"),
+    ("retired_keys", "owner, key", "successor"),
     ("hosts", "name", "chip, address, revoked"),
     ("host_status", "name", "record"),
     ("host_evidence", "name", "time, evidence"),

@@ -28,6 +28,7 @@ const MIGRATIONS: &[&str] = &[
     include_str!("migrations/0004-secrets.sql"),
     include_str!("migrations/0005-volumes.sql"),
     include_str!("migrations/0006-operations.sql"),
+    include_str!("migrations/0007-retired-keys.sql"),
 ];
 
 const BUSY_TIMEOUT: Duration = Duration::from_secs(30);

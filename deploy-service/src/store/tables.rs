@@ -145,6 +145,29 @@ impl Tables for Rows<'_> {
         self.put("owners", "name", "key", values![name, key])
     }
 
+    fn owners(&self) -> Result<Vec<Name>> {
+        self.all("SELECT name FROM owners ORDER BY name", &[], |row| row.text(0))
+    }
+
+    fn owner_key(&self, name: &Name) -> Result<Option<Digest>> {
+        self.one("SELECT key FROM owners WHERE name = ?1", values![name], |row| row.text(0))
+    }
+
+    fn retire_key(&self, owner: &Name, key: Digest, successor: Digest) -> Result<()> {
+        self.run("INSERT INTO retired_keys VALUES (?1, ?2, ?3)", values![owner, key, successor])
+    }
+
+    fn successor(&self, owner: &Name, key: Digest) -> Result<Option<Digest>> {
+        let sql = "SELECT successor FROM retired_keys WHERE owner = ?1 AND key = ?2";
+        self.one(sql, values![owner, key], |row| row.text(0))
+    }
+
+    fn retired_keys(&self, owner: &Name) -> Result<Vec<Digest>> {
+        self.all("SELECT key FROM retired_keys WHERE owner = ?1 ORDER BY key", values![owner], |row| {
+            row.text(0)
+        })
+    }
+
     fn hosts(&self) -> Result<Vec<HostRow>> {
         self.all(&format!("{HOSTS} ORDER BY name"), &[], host)
     }

@@ -55,7 +55,7 @@ impl Service {
                 expected: if is_accepted { State::Dirty } else { state },
                 key: Digest::of(&parcel),
             };
-            Ok(Delivery { note: self.authority.service.sign(&note)?, parcel })
+            Ok(Delivery { note: self.authority().service.sign(&note)?, parcel })
         })
     }
 

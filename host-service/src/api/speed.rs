@@ -1,4 +1,4 @@
-//! The `Speed` service: the warm pool's state, and the phases of starts.
+//! The `Speed` service: readiness, the warm pool's state, and the phases of starts.
 
 use tcx_proto::{
     Reply,
@@ -27,5 +27,9 @@ impl Speed for Api {
 
     async fn get_pool(&self, _: Request<Empty>) -> Reply<Pool> {
         reply(self.require_root().map(|()| self.parts.fleet.pool.describe()))
+    }
+
+    async fn ready(&self, _: Request<Empty>) -> Reply<Empty> {
+        reply(self.require_root().and_then(|()| self.parts.host.root_vm.readiness()).map(|()| Empty {}))
     }
 }

@@ -242,6 +242,9 @@ impl Vm {
             reason = self.lease_ended(&host) => reason,
             Err(reason) = self.run(&host, &mut parts, is_new) => reason,
         };
+        if reason.code != tcx_pki::Code::NotFound {
+            crate::failures::keep(&host.config.state_dir, &self.record(), &reason);
+        }
         let Record { id, cgroup, .. } = self.record();
         parts.processes.kill().await;
         if let Some(name) = cgroup {

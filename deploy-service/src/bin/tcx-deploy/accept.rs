@@ -3,6 +3,7 @@
 use std::io::Write;
 
 use anyhow::Result;
+use serde_json::json;
 use tcx_deploy::Service;
 use tcx_evidence::{
     Acceptance,
@@ -38,6 +39,9 @@ pub struct Command {
     /// Change nothing, and say which hosts it would shut out or let in
     #[arg(long)]
     dry_run: bool,
+    /// Print a JSON object: `acceptance`, and after a dry run `hosts`
+    #[arg(long)]
+    json: bool,
 }
 
 pub fn run(command: Command, service: &Service, out: &mut impl Write) -> Result<()> {
@@ -54,12 +58,24 @@ pub fn run(command: Command, service: &Service, out: &mut impl Write) -> Result<
         }
     };
     if !command.dry_run {
-        return show(&service.accept(change)?, out);
+        let acceptance = service.accept(change)?;
+        return if command.json {
+            Ok(writeln!(out, "{:#}", json!({"acceptance": acceptance}))?)
+        } else {
+            show(&acceptance, out)
+        };
     }
     let (rules, found) = service.dry_run(|rules| {
         change(&mut rules.acceptance);
         Ok(())
     })?;
+    if command.json {
+        return Ok(writeln!(
+            out,
+            "{:#}",
+            json!({"acceptance": rules.acceptance, "hosts": effects::as_json(&found)})
+        )?);
+    }
     show(&rules.acceptance, out)?;
     Ok(effects::show(&found, out)?)
 }

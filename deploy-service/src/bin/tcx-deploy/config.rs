@@ -3,7 +3,7 @@
 use std::{
     fs::DirBuilder,
     num::NonZeroU32,
-    os::unix::fs::DirBuilderExt,
+    os::unix::fs::{DirBuilderExt, MetadataExt, lchown},
     path::{Path, PathBuf},
     sync::Arc,
     time::{Duration, SystemTime},
@@ -13,7 +13,7 @@ use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 use tcx_daemon::{Log, config::duration};
 use tcx_deploy::{
-    CALLS_PER_SECOND, Lifetimes, MasterKey, Service,
+    CALLS_PER_SECOND, Founding, Lifetimes, MasterKey, Service,
     store::{Postgres, Sqlite, Store},
 };
 
@@ -92,14 +92,32 @@ impl Config {
         )?)
     }
 
-    pub fn create(&self, address: &str, allow_sim: bool) -> Result<Service> {
+    pub fn create(&self, founding: Founding<'_>) -> Result<Service> {
         let (store, master) = (self.new_store()?, MasterKey::read_or_create(&self.master_key())?);
-        Ok(Service::create(store, master, Arc::new(SystemTime::now), address, allow_sim)?)
+        self.hand_over()?;
+        Ok(Service::found(store, master, Arc::new(SystemTime::now), founding)?)
     }
 
     pub fn restore(&self, backup: &Path) -> Result<Service> {
-        let master = MasterKey::read(&self.master_key())?;
-        Ok(Service::restore(self.new_store()?, master, Arc::new(SystemTime::now), backup, &self.state_dir)?)
+        let (master, store) = (MasterKey::read(&self.master_key())?, self.new_store()?);
+        self.hand_over()?;
+        Ok(Service::restore(store, master, Arc::new(SystemTime::now), backup, &self.state_dir)?)
+    }
+
+    /// What root has made in the directory of the service's own account goes to that account.
+    fn hand_over(&self) -> Result<()> {
+        let directory = self.state_dir.metadata()?;
+        for name in ["master.key", "deploy.db", "deploy.db-wal", "deploy.db-shm"] {
+            let path = self.state_dir.join(name);
+            if path
+                .symlink_metadata()
+                .is_ok_and(|file| file.uid() == 0 && file.nlink() == 1 && directory.uid() != 0)
+            {
+                lchown(&path, Some(directory.uid()), Some(directory.gid()))
+                    .with_context(|| format!("cannot give {} to its directory's owner", path.display()))?;
+            }
+        }
+        Ok(())
     }
 
     pub fn master_key(&self) -> PathBuf {

@@ -2,6 +2,7 @@
 
 use std::io::{self, Write};
 
+use serde_json::{Value, json};
 use tcx_deploy::Effect;
 use tcx_pki::Name;
 
@@ -26,4 +27,18 @@ pub fn show(effects: &[(Name, Effect)], out: &mut impl Write) -> io::Result<()> 
         count(|effect| *effect == Effect::Accepted),
         count(|effect| *effect == Effect::StillAccepted)
     )
+}
+
+pub fn as_json(effects: &[(Name, Effect)]) -> Value {
+    let one = |(host, effect): &(Name, Effect)| {
+        let (effect, reason) = match effect {
+            Effect::StillAccepted => ("still-accepted", None),
+            Effect::Accepted => ("accepted", None),
+            Effect::Refused(why) => ("refused", Some(why.to_string())),
+            Effect::StillRefused(why) => ("still-refused", Some(why.to_string())),
+            Effect::Unknown => ("unknown", None),
+        };
+        json!({"name": host, "effect": effect, "reason": reason})
+    };
+    effects.iter().map(one).collect()
 }

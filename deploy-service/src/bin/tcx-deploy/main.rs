@@ -1,6 +1,7 @@
 //! `tcx-deploy`: the service, and its operator's commands. `docs/domain.md` describes them.
 
 mod accept;
+mod ca;
 mod config;
 mod effects;
 mod reference;
@@ -15,7 +16,7 @@ use std::{
 
 use anyhow::{Result, bail};
 use clap::{Parser, Subcommand};
-use tcx_deploy::{Member, Service};
+use tcx_deploy::{Founding, Member, Service};
 use tcx_pki::Name;
 
 use crate::config::Config;
@@ -44,6 +45,10 @@ const EXAMPLES: &[&str] = &[
     "tcx-deploy backup /backups/monday",
     "tcx-deploy restore /backups/monday --master-key /keys/master.key",
     "tcx-deploy confirm-restore",
+    "tcx-deploy status --json",
+    "tcx-deploy ca export /media/usb/root.key",
+    "tcx-deploy ca rotate --root-key /media/usb/root.key",
+    "tcx-deploy ca retire",
 ];
 
 /// The Deploy Service: a domain's certificate authority, hosts, grants and keys
@@ -73,7 +78,22 @@ enum Command {
         /// Accept simulated evidence, which anyone can make: for development only
         #[arg(long)]
         allow_sim: bool,
+        /// Write the root key to this new file, and never to the database
+        #[arg(long, value_name = "FILE")]
+        root_key: Option<PathBuf>,
+        /// This machine is also the domain's host, as with `tcx up`. Every verdict will say so
+        #[arg(long)]
+        on_one_machine: bool,
     },
+    /// Show the domain's id and address, and how its certificate authority stands
+    Status {
+        /// Print a JSON object
+        #[arg(long)]
+        json: bool,
+    },
+    /// The root key and the intermediates
+    #[command(subcommand)]
+    Ca(ca::Command),
     /// Answer hosts and owners
     Serve {
         /// [default: 0.0.0.0, on the port of the domain's address]
@@ -149,13 +169,18 @@ fn run(arguments: Arguments) -> Result<()> {
     config.state_dir = arguments.state.unwrap_or(config.state_dir);
     config.master_key = arguments.master_key.or(config.master_key);
     match arguments.command {
-        Command::Init { address, allow_sim } => {
-            let service = config.create(&address, allow_sim)?;
+        Command::Init { address, allow_sim, root_key, on_one_machine: is_on_one_machine } => {
+            let root_key = root_key.as_deref();
+            let service =
+                config.create(Founding { address: &address, allow_sim, is_on_one_machine, root_key })?;
+            root_key.inspect(|file| eprintln!("The root key is in {}. {}", file.display(), ca::KEEP_OFFLINE));
             if allow_sim {
                 eprintln!("{SIM_WARNING}");
             }
             writeln!(out, "{}", service.domain().id())?;
         }
+        Command::Status { json } => ca::status(&config.open()?, json, &mut out)?,
+        Command::Ca(command) => ca::run(command, &config.open()?)?,
         Command::Serve { listen, certificate_lifetime } => {
             config.listen = listen.or(config.listen);
             config.certificate_lifetime = certificate_lifetime.unwrap_or(config.certificate_lifetime);

@@ -29,6 +29,9 @@ pub async fn run(mut service: Service, config: Config) -> Result<()> {
     if settings.acceptance.simulator_root.is_some() {
         tracing::warn!("{SIM_WARNING}");
     }
+    if service.domain().is_on_one_machine() {
+        tracing::warn!("{}", tcx_pki::Domain::NOT_HIDDEN);
+    }
     if let Err(refusal) = service.readiness() {
         tracing::warn!("{refusal}");
     }

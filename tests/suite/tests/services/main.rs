@@ -22,6 +22,7 @@ mod pod_binds;
 mod remote;
 mod replicas;
 mod root_vms;
+mod rotation;
 mod samples;
 mod secrets;
 mod store;

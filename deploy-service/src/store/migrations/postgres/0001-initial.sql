@@ -132,3 +132,10 @@ CREATE TABLE restore (
     restored BIGINT NOT NULL,
     is_confirmed BIGINT NOT NULL
 );
+
+CREATE TABLE retired_keys (
+    owner TEXT COLLATE "C" NOT NULL REFERENCES owners,
+    key TEXT COLLATE "C" NOT NULL,
+    successor TEXT COLLATE "C" NOT NULL,
+    PRIMARY KEY (owner, key)
+);

@@ -118,6 +118,11 @@ impl World {
 
     /// What whoever runs the Deploy Service can take from its files.
     pub fn service_credential(&self) -> Credential {
+        self.stored_credential(1)
+    }
+
+    /// The same, for the service's key or one of the CAs' after it.
+    pub fn stored_credential(&self, index: usize) -> Credential {
         let master = std::fs::read_to_string(self.dir.path().join("master.key")).unwrap();
         let master: Secret =
             Secret::from_slice(&master.split_whitespace().nth(1).unwrap().parse::<Digest>().unwrap().0)
@@ -127,7 +132,7 @@ impl World {
         let stored: serde_json::Value =
             serde_json::from_slice(&master.decrypt(*nonce, b"certificate authority", ciphertext).unwrap())
                 .unwrap();
-        let (service, bytes) = (&stored["keys"][1], |value: &serde_json::Value| {
+        let (service, bytes) = (&stored["keys"][index], |value: &serde_json::Value| {
             tcx_pki::encoding::decode(value.as_str().unwrap(), "").unwrap()
         });
         let key = SigningKey::from_seed(Secret::from_slice(&bytes(&service["seed"])).unwrap());

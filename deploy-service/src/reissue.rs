@@ -1,0 +1,113 @@
+//! New certificates for those who are members already, and the refusal of what has been replaced.
+
+use tcx_pki::{Peer, PublicKey, Result, Role, Subject, Token, encoding::fixed, require};
+use tcx_proto::{
+    common::Chain,
+    deploy::{Enrolment, ReissueRequest},
+};
+use tcx_transport::Session;
+
+use crate::{Service, authority::member_validity, backup::require_confirmed, enrol::standing, store::Tables};
+
+/// Each VM of the owner's is told all of them.
+const MAX_RETIRED_KEYS: usize = 256;
+
+impl Service {
+    /// The gate before every other call. It does not ask the database about hosts and Root VMs that it knows.
+    pub(crate) fn admit(&self, peer: &Peer) -> Result<()> {
+        match peer.subject.role {
+            Role::Host | Role::RootVm if self.authority().accepts(peer) => Ok(()),
+            Role::Host | Role::RootVm | Role::Owner => {
+                self.transact(|tables| self.require_unretired(tables, peer))
+            }
+            // No call is for them.
+            _ => Ok(()),
+        }
+    }
+
+    pub(crate) fn require_unretired(&self, tables: &dyn Tables, peer: &Peer) -> Result<()> {
+        require_unreplaced(tables, peer)?;
+        let cure = match peer.subject.role {
+            Role::Owner if !peer.subject.name.is_host_owner() => "run `tcx identity renew`",
+            _ => "run `tcx-host renew` on the host, and restart its service",
+        };
+        require!(
+            self.stored_authority(tables)?.accepts(peer),
+            RetiredKey,
+            "the certificate of {} comes from an intermediate that the domain has retired; {cure}",
+            peer.subject.role
+        );
+        Ok(())
+    }
+
+    pub(crate) fn reissue(&self, session: &Session, request: ReissueRequest) -> Result<Enrolment> {
+        let is_host = session.require(Role::Host).is_ok();
+        let peer = self.caller(session, if is_host { Role::Host } else { Role::Owner })?;
+        let (name, key) = (&peer.subject.name, PublicKey(fixed(&request.key, "the key")?));
+        key.verify(Token::PROOF_KIND, &session.binding, &request.proof)?;
+        let (old, new) = (peer.key.id(), key.id());
+        require!(
+            !name.is_host_owner() || is_host,
+            WrongRole,
+            "this is a host's identity; renew it with `tcx-host renew`"
+        );
+        require!(!is_host || old == new, WrongRole, "a host keeps its key; for another, enrol it again");
+        let owner = if is_host { name.host_owner()? } else { name.clone() };
+
+        self.transact(|tables| {
+            let authority = self.stored_authority(tables)?;
+            // A held domain may not know that this key was stolen and replaced.
+            if old != new {
+                require_confirmed(tables)?;
+            }
+            let recorded = tables.owner_key(&owner)?;
+            // Its first answer may have been lost.
+            let is_repeated = tables.successor(&owner, old)? == Some(new) && recorded == Some(new);
+            // Whoever has an earlier intermediate can make a certificate, but not for the key that is on record.
+            // A restored database may have an older key there.
+            require!(
+                is_repeated || recorded == Some(old) || authority.has_issued(peer),
+                RetiredKey,
+                "the certificate comes from an earlier intermediate, and its key is not {name}'s; use the latest identity"
+            );
+            let issue = |issuer: &tcx_pki::Credential, role, name: &tcx_pki::Name| {
+                let chain = issuer.issue(&Subject::new(role, name.clone()), key, member_validity(self.now()));
+                chain.map(|certificates| Chain { certificates })
+            };
+            let host = is_host.then(|| standing(tables.host(name)?).and(issue(&authority.hosts, Role::Host, name)));
+            let host = host.transpose()?;
+            if !is_repeated {
+                require_unreplaced(tables, peer)?;
+                tables.put_owner(&owner, new)?;
+                if old != new {
+                    retire(tables, peer, key)?;
+                }
+            }
+            let (member, retired) = (if is_host { "host" } else { "owner" }, format!(" retired={old}"));
+            let detail = format!("{member} key={new}{}", if old == new { "" } else { &retired });
+            self.audit(tables, "reissue", name, detail)?;
+            Ok(Enrolment { owner: Some(issue(&authority.owners, Role::Owner, &owner)?), host })
+        })
+    }
+}
+
+fn require_unreplaced(tables: &dyn Tables, peer: &Peer) -> Result<()> {
+    require!(
+        tables.successor(&peer.subject.name, peer.key.id())?.is_none(),
+        RetiredKey,
+        "this key of owner {} has been replaced; use the identity that `tcx identity rotate` wrote, or if that was cut short, run it again",
+        peer.subject.name
+    );
+    Ok(())
+}
+
+fn retire(tables: &dyn Tables, old: &Peer, new: PublicKey) -> Result<()> {
+    let (owner, retired) = (&old.subject.name, tables.retired_keys(&old.subject.name)?);
+    require!(!retired.contains(&new.id()), RetiredKey, "that key has been retired already; make a new one");
+    require!(
+        retired.len() < MAX_RETIRED_KEYS,
+        OverQuota,
+        "owner {owner} has replaced its key {MAX_RETIRED_KEYS} times; enrol as another owner"
+    );
+    tables.retire_key(owner, old.key.id(), new.id())
+}
