@@ -1,6 +1,19 @@
 # Each target installs and builds what it needs, and says so.
 
-.PHONY: demo test test-full test-rest test-code test-pods test-machines lint test-rust test-images test-vm test-k8s test-remote test-postgres critest soak bench fuzz tcb
+.DEFAULT_GOAL := demo
+.PHONY: deb install uninstall installer demo test test-full test-rest test-code test-pods test-machines lint test-rust test-images test-vm test-k8s test-remote test-postgres test-install test-variants critest soak bench fuzz tcb
+
+deb:
+	packaging/deb
+
+install:
+	packaging/install
+
+uninstall:
+	packaging/install --undo
+
+installer:
+	packaging/kubernetes/image
 
 demo:
 	tests/rig scripts/demo
@@ -13,7 +26,16 @@ test:
 
 test-full:
 	TCX_FULL=1 $(MAKE) test
+	$(MAKE) --jobs=2 --keep-going --no-print-directory test-install test-variants
+
+test-variants:
 	TCX_RIG_NO_BUILD=1 tests/variants
+
+test-install:
+	tests/install deb
+	tests/install kubernetes
+	tests/install git
+	tests/upgrade
 
 test-rest:
 	$(MAKE) --jobs=1 --keep-going test-code test-images test-pods

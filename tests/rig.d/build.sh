@@ -79,6 +79,14 @@ add_programs() {
     done
 }
 
+# seed_target FROM TO: so that another tree's build need not compile the libraries again. Its own files must be newer.
+seed_target() {
+    [[ -d $1 ]] || return 0
+    as_invoker mkdir -p "$2"
+    (cd "$1" && find . -maxdepth 2 -type d \( -name debug -o -name release \) | tar --create --format=posix --exclude=incremental --files-from=-) |
+        as_invoker tar --extract --directory "$2"
+}
+
 built_programs() {
     local profile=${TCX_RIG_PROFILE:-dev}
     echo "$RIG_TARGET/x86_64-unknown-linux-gnu/${profile/#dev/debug}"
