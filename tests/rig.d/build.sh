@@ -79,11 +79,11 @@ add_programs() {
     done
 }
 
-# seed_target FROM TO: so that another tree's build need not compile the libraries again. Its own files must be newer.
+# seed_target FROM TO PROFILE: so that another tree's build need not compile the libraries again. Its own files must be newer.
 seed_target() {
     [[ -d $1 ]] || return 0
     as_invoker mkdir -p "$2"
-    (cd "$1" && find . -maxdepth 2 -type d \( -name debug -o -name release \) | tar --create --format=posix --exclude=incremental --files-from=-) |
+    (cd "$1" && find . -maxdepth 2 -type d -name "${3/#dev/debug}" | tar --create --format=posix --exclude=incremental --files-from=-) |
         as_invoker tar --extract --directory "$2"
 }
 
