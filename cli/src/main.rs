@@ -135,7 +135,7 @@ async fn run(Arguments { home: chosen_home, command }: Arguments) -> Result<Exit
     let identity = || Identity::load(&home);
     match command {
         Command::Up(command) => up::up(command, chosen_home)?,
-        Command::Down => up::down().await?,
+        Command::Down => up::down()?,
         Command::Register(command) => register::run(&command)?,
         Command::Enrol { token } => identity::enrol(token, &home).await?,
         Command::Identity(command) => identity::run(command, &home).await?,

@@ -152,6 +152,11 @@ fn plan_containerd(
     let found = DISTRIBUTIONS.iter().find(|(dir, _)| Path::new(dir).join("config.toml").exists());
     if let Some(chosen) = &command.containerd_config {
         path = std::path::absolute(chosen)?;
+        ensure!(
+            command.undo || path.exists(),
+            "there is no {}; name the file that has containerd's CRI settings",
+            path.display()
+        );
     } else if let Some((dir, own_units)) = found {
         let text = system::read(&Path::new(dir).join("config.toml"))?.unwrap_or_default();
         let name =

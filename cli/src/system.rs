@@ -11,11 +11,13 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use tempfile::NamedTempFile;
 
+/// Also lets the services' accounts read what is made from now on.
 pub fn require_root(command: &str) -> Result<()> {
     ensure!(
         rustix::process::geteuid().is_root(),
         "this changes the machine's services; run `sudo tcx {command}`"
     );
+    rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
     Ok(())
 }
 
@@ -76,21 +78,25 @@ pub fn write(path: &Path, text: Option<&str>) -> Result<()> {
     attempt().with_context(|| format!("cannot write {}", path.display()))
 }
 
-/// Whether the process has this name, of which the kernel keeps 15 bytes, and has not ended.
-pub fn is_process(pid: i32, name: &str) -> bool {
+/// Whether the process has this name, and has not ended.
+fn is_process(pid: i32, name: &str) -> bool {
     let stat = fs::read_to_string(format!("/proc/{pid}/stat")).unwrap_or_default();
     stat.strip_prefix(&format!("{pid} ({name}) ")).is_some_and(|state| !state.starts_with('Z'))
 }
 
-/// The one of this name, in this PID namespace, whose id is in `file`.
+/// The one of this name whose id is in `file`.
 pub fn process_in(file: &Path, name: &str) -> Option<rustix::process::Pid> {
     let pid = fs::read_to_string(file).ok()?.trim().parse().ok().filter(|pid| is_process(*pid, name))?;
     rustix::process::Pid::from_raw(pid)
 }
 
+/// Not in a container, as the kubelets of kind and minikube are.
 pub fn is_running(name: &str) -> bool {
+    let namespace = |pid: i32| fs::read_link(format!("/proc/{pid}/ns/pid")).ok();
     let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
-    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).any(|pid| is_process(pid, name))
+    entries
+        .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+        .any(|pid| is_process(pid, name) && namespace(pid) == namespace(1))
 }
 
 /// An account of `/etc/passwd`. A static executable cannot ask the name service.

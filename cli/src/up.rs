@@ -3,7 +3,11 @@
 mod domain;
 mod service;
 
-use std::{env, path::PathBuf, process::Command};
+use std::{
+    env,
+    path::{Path, PathBuf},
+    process::Command,
+};
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
@@ -11,8 +15,6 @@ use tcx_client::HostIdentity;
 use tcx_evidence::Platform;
 use tcx_hardware::{Machine, State};
 use tcx_pki::{Code, Domain, Name, Token};
-use tcx_proto::common::Empty;
-use tcx_transport::ask;
 
 use self::{domain::OwnDomain, service::Service};
 use crate::{doctor, identity::token_text, register, system};
@@ -43,12 +45,11 @@ pub struct Up {
 struct HostConfig {
     platform: Option<Platform>,
     state_dir: PathBuf,
-    run_dir: PathBuf,
 }
 
 impl Default for HostConfig {
     fn default() -> Self {
-        Self { platform: None, state_dir: "/var/lib/tcx".into(), run_dir: "/run/tcx".into() }
+        Self { platform: None, state_dir: "/var/lib/tcx".into() }
     }
 }
 
@@ -102,7 +103,9 @@ pub fn up(command: Up, home: Option<PathBuf>) -> Result<()> {
         let name = command.name.iter().flat_map(|name| ["--name", name.as_str()]);
         eprint!("{}", system::run_with(Command::new(&host.program).args(["enrol", "-"]).args(name), &token)?);
     }
-    own.iter().try_for_each(|own| own.enrol_invoker(home.as_deref()))?;
+    if let Some(Err(error)) = own.map(|own| own.enrol_invoker(home.as_deref())) {
+        eprintln!("tcx: warning: you were not made an owner: {error:#}");
+    }
     host.start()?;
     let has_no_engine = engines.is_empty();
     engines.carry_out()?;
@@ -121,16 +124,11 @@ pub fn up(command: Up, home: Option<PathBuf>) -> Result<()> {
     Ok(())
 }
 
-pub async fn down() -> Result<()> {
+pub fn down() -> Result<()> {
     prepare("down")?;
-    let config = HostConfig::read()?.unwrap_or_default();
-    if let Ok(mut host) = tcx_client::host::local(config.run_dir.join("host.sock")).await {
-        let vms = ask("the Host Service", host.list(Empty {})).await?.vms;
-        ensure!(
-            vms.is_empty(),
-            "containers run here in {} VM(s), and would lose their files; stop them first. `sudo tcx ps` lists them",
-            vms.len()
-        );
+    if let (Ok(host), true) = (Service::find("tcx-host"), Path::new(HOST_CONFIG).exists()) {
+        let drained = system::run(Command::new(&host.program).args(["check", "drained"]));
+        drained.context("nothing was changed, as a container that outlasts tcx loses its files")?;
     }
     let engines = register::Command::undoing();
     register::Plan::new(&engines)?.carry_out()?;

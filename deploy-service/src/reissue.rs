@@ -1,6 +1,6 @@
 //! New certificates for those who are members already, and the refusal of what has been replaced.
 
-use tcx_pki::{Peer, PublicKey, Result, Role, Subject, Token, encoding::fixed, require};
+use tcx_pki::{Digest, Name, Peer, PublicKey, Result, Role, Subject, Token, encoding::fixed, require};
 use tcx_proto::{
     common::Chain,
     deploy::{Enrolment, ReissueRequest},
@@ -40,6 +40,17 @@ impl Service {
         Ok(())
     }
 
+    /// Makes `key` the owner's, even if it was retired, and retires the one that was on record.
+    pub fn set_owner_key(&self, owner: &Name, key: Digest) -> Result<()> {
+        self.transact(|tables| {
+            let before = tables.owner_key(owner)?.filter(|before| *before != key);
+            tables.put_owner(owner, key)?;
+            tables.reinstate_key(owner, key)?;
+            before.map(|before| tables.retire_key(owner, before, key)).transpose()?;
+            self.audit(tables, "owner-key", "operator", format!("owner={owner} key={key}"))
+        })
+    }
+
     pub(crate) fn reissue(&self, session: &Session, request: ReissueRequest) -> Result<Enrolment> {
         let is_host = session.require(Role::Host).is_ok();
         let peer = self.caller(session, if is_host { Role::Host } else { Role::Owner })?;
@@ -64,20 +75,23 @@ impl Service {
             // Its first answer may have been lost.
             let is_repeated = tables.successor(&owner, old)? == Some(new) && recorded == Some(new);
             // Whoever has an earlier intermediate can make a certificate, but not for the key that is on record.
-            // A restored database may have an older key there.
-            require!(
-                is_repeated || recorded == Some(old) || authority.has_issued(peer),
-                RetiredKey,
-                "the certificate comes from an earlier intermediate, and its key is not {name}'s; use the latest identity"
-            );
-            let issue = |issuer: &tcx_pki::Credential, role, name: &tcx_pki::Name| {
+            // A restored database has none for those who enrolled after its backup.
+            let is_own = recorded.map_or_else(|| authority.has_issued(peer), |recorded| recorded == old);
+            if !is_repeated {
+                require_unreplaced(tables, peer)?;
+                require!(
+                    is_own,
+                    RetiredKey,
+                    "the domain has another key on record for {name}; use the latest identity, or if this is it, have the operator run `tcx-deploy owner set-key {owner} {old}`"
+                );
+            }
+            let issue = |issuer: &tcx_pki::Credential, role, name: &Name| {
                 let chain = issuer.issue(&Subject::new(role, name.clone()), key, member_validity(self.now()));
                 chain.map(|certificates| Chain { certificates })
             };
             let host = is_host.then(|| standing(tables.host(name)?).and(issue(&authority.hosts, Role::Host, name)));
             let host = host.transpose()?;
             if !is_repeated {
-                require_unreplaced(tables, peer)?;
                 tables.put_owner(&owner, new)?;
                 if old != new {
                     retire(tables, peer, key)?;
@@ -91,7 +105,7 @@ impl Service {
     }
 }
 
-fn require_unreplaced(tables: &dyn Tables, peer: &Peer) -> Result<()> {
+pub(crate) fn require_unreplaced(tables: &dyn Tables, peer: &Peer) -> Result<()> {
     require!(
         tables.successor(&peer.subject.name, peer.key.id())?.is_none(),
         RetiredKey,

@@ -4,7 +4,7 @@ use std::time::SystemTime;
 
 use tcx_evidence::{Attestation, Attested, Chip, Expected, GuestRole, Purpose, References};
 use tcx_pki::{
-    Chain, Code, Document, Name, Result, Role, Subject, Time,
+    Chain, Code, Document, Name, Peer, Result, Role, Subject, Time,
     encoding::fixed,
     refusal, require,
     statements::{RootVmList, SignedTime, Voucher},
@@ -18,6 +18,7 @@ use crate::{
     backup::require_confirmed,
     enrol::standing,
     oversight::note_host,
+    rotation::NOT_RENEWED,
     store::{HostRow, SeenRefusal, SeenRootVm, Tables},
 };
 
@@ -30,9 +31,10 @@ impl Service {
         let attestation: Attestation = shown.try_into()?;
         let voucher = self.domain().open::<Voucher>(&request.voucher, self.now()).ok();
         let voucher = voucher.filter(|voucher| voucher.root_vm == attestation.key.signing.id());
-        let host = voucher.as_ref().map(|voucher| &voucher.signer.subject.name);
-        let admitted = voucher.as_ref().map(|voucher| self.admit(&voucher.signer)).transpose();
-        admitted.and_then(|_| self.certify_root_vm(session, &attestation, host, &evidence)).inspect_err(|refusal| {
+        let signer = voucher.as_ref().map(|voucher| &voucher.signer);
+        let host = signer.map(|host| &host.subject.name);
+        let admitted = signer.map(|host| self.admit(host)).transpose();
+        admitted.and_then(|_| self.certify_root_vm(session, &attestation, signer, &evidence)).inspect_err(|refusal| {
             let (code, name) = (refusal.code, host.map_or("-", Name::as_str));
             // With neither a host's word nor good evidence, a stranger could fill the log.
             if host.is_none() && code != Code::UnenrolledHost {
@@ -54,14 +56,16 @@ impl Service {
         &self,
         session: &Session,
         attestation: &Attestation,
-        host: Option<&Name>,
+        host: Option<&Peer>,
         evidence: &[u8],
     ) -> Result<Chain> {
         let attested =
             self.verify(attestation, GuestRole::RootVm, Purpose::Certify { session: &session.binding })?;
         self.transact(|tables| {
             require_confirmed(tables)?;
-            let host = self.host_of_chip(tables, &attested, host)?;
+            let authority = self.stored_authority(tables)?;
+            let mark = if host.is_some_and(|host| authority.has_issued(host)) { "" } else { NOT_RENEWED };
+            let host = self.host_of_chip(tables, &attested, host.map(|host| &host.subject.name))?;
             let (key, now) = (attested.key.signing, self.now());
             let validity = lasting(now, self.lifetimes.root_vm);
             tables.put_root_vm(key.id(), &host, validity.until, now)?;
@@ -74,13 +78,13 @@ impl Service {
                 "root-vm",
                 &host,
                 format!(
-                    "key={} platform={} measurement={}",
+                    "key={} platform={} measurement={}{mark}",
                     key.id(),
                     attested.platform,
                     attested.measurement
                 ),
             )?;
-            self.stored_authority(tables)?.root_vms.issue(&Subject::new(Role::RootVm, host), key, validity)
+            authority.root_vms.issue(&Subject::new(Role::RootVm, host), key, validity)
         })
     }
 

@@ -6,14 +6,17 @@ use std::{
     sync::{Arc, PoisonError},
 };
 
-use tcx_pki::{Name, Result, SigningKey, Validity, refusal, require};
+use tcx_pki::{Result, SigningKey, Validity, refusal, require};
 
 use crate::{
     Service,
     authority::{Authority, Earlier},
     key_file::ROOT,
-    store::Tables,
+    store::{Event, Tables},
 };
+
+/// Ends the event of a Root VM whose host still shows a certificate from an earlier intermediate.
+pub(crate) const NOT_RENEWED: &str = " host-certificate=earlier";
 
 /// How the domain's certificate authority stands.
 #[non_exhaustive]
@@ -127,24 +130,22 @@ pub(crate) fn export(authority: &mut Authority, path: &Path) -> Result<()> {
     })
 }
 
-/// A host has caught up once it has new certificates and then a Root VM under them.
+/// A host has caught up once its service runs with new certificates, and has a Root VM under them.
 fn behind(tables: &dyn Tables, earlier: &Earlier) -> Result<Vec<String>> {
-    let (mut renewed, mut attested, mut after) = (BTreeSet::new(), BTreeSet::new(), earlier.event);
+    let (mut caught_up, mut after) = (BTreeSet::new(), earlier.event);
     while let page @ [.., (last, _)] = &tables.events(after, 1000)?[..] {
         after = *last;
-        for (_, event) in page {
-            let member = format!("{} {}", event.detail.split(' ').next().unwrap_or_default(), event.actor);
-            let host = format!("host {}", event.actor);
-            match event.kind.as_str() {
-                "enrol" | "reissue" => drop(renewed.insert(member)),
-                "root-vm" if renewed.contains(&host) => drop(attested.insert(host)),
-                _ => {}
-            }
-        }
+        caught_up.extend(page.iter().filter_map(
+            |(_, Event { kind, actor, detail, .. })| match kind.as_str() {
+                "enrol" | "reissue" if detail.starts_with("owner ") => Some(format!("owner {actor}")),
+                "root-vm" if !detail.ends_with(NOT_RENEWED) => Some(format!("host {actor}")),
+                _ => None,
+            },
+        ));
     }
-    let owners = tables.owners()?.into_iter().filter(|owner: &Name| !owner.is_host_owner());
-    let owners = owners.map(|owner| format!("owner {owner}")).filter(|owner| !renewed.contains(owner));
+    let owners = tables.owners()?.into_iter().filter(|owner| !owner.is_host_owner());
     let hosts = tables.hosts()?.into_iter().filter(|host| !host.revoked);
-    let hosts = hosts.map(|host| format!("host {}", host.name)).filter(|host| !attested.contains(host));
-    Ok(owners.chain(hosts).collect())
+    let members =
+        owners.map(|owner| format!("owner {owner}")).chain(hosts.map(|host| format!("host {}", host.name)));
+    Ok(members.filter(|member| !caught_up.contains(member)).collect())
 }

@@ -132,7 +132,10 @@ impl Service {
                 };
                 Policy::open(self.domain(), &self.envelope(&row.ok_or_else(revoked)?)?)?
             }
-            Mode::Remote | Mode::Local => Policy::open(self.domain(), one_off)?,
+            Mode::Remote | Mode::Local => {
+                let policy = Policy::open(self.domain(), one_off)?;
+                crate::reissue::require_unreplaced(tables, policy.signer()).map(|()| policy)?
+            }
         };
         require!(policy.id() == receipt.grant, SwappedPolicy, "the VM was bound to another grant");
         Ok(policy)

@@ -66,6 +66,7 @@ pub trait Tables {
     /// The id of the key that it was last given a certificate for.
     fn owner_key(&self, name: &Name) -> Result<Option<Digest>>;
     fn retire_key(&self, owner: &Name, key: Digest, successor: Digest) -> Result<()>;
+    fn reinstate_key(&self, owner: &Name, key: Digest) -> Result<()>;
     /// The key that replaced this one, if any has.
     fn successor(&self, owner: &Name, key: Digest) -> Result<Option<Digest>>;
     /// In order.

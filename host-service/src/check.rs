@@ -1,6 +1,10 @@
 //! `tcx-host check`, for scripts and probes.
 
-use std::time::{Duration, Instant};
+use std::{
+    fs,
+    io::ErrorKind,
+    time::{Duration, Instant},
+};
 
 use tcx_client::HostIdentity;
 use tcx_pki::{Code, Result, require};
@@ -9,8 +13,10 @@ use tcx_transport::ask;
 
 use crate::{
     config::Config,
+    error::During,
     host::identity_dir,
     show::{WHO, connect},
+    vm::Vm,
 };
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -19,7 +25,7 @@ pub enum Condition {
     Enrolled,
     /// The service runs, and its Root VM is attested
     Ready,
-    /// The service runs, and no container has a VM
+    /// No container has a VM, whether or not the service runs
     Drained,
 }
 
@@ -41,8 +47,11 @@ pub async fn once(config: &Config, condition: Condition) -> Result<()> {
         Condition::Enrolled => HostIdentity::load(&identity_dir(config)).map(drop),
         Condition::Ready => ask(WHO, connect(config).await?.ready(Empty {})).await.map(drop),
         Condition::Drained => {
-            let count =
-                ask(WHO, tcx_client::host::local(config.socket()).await?.list(Empty {})).await?.vms.len();
+            let vms = match fs::read_dir(config.state_dir.join("vms")) {
+                Err(e) if e.kind() == ErrorKind::NotFound => return Ok(()),
+                vms => vms.during("list its VMs")?,
+            };
+            let count = vms.flatten().filter(|vm| Vm::has_container(&vm.path())).count();
             require!(
                 count == 0,
                 Unavailable,

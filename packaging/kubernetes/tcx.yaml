@@ -44,6 +44,7 @@ spec:
       serviceAccountName: tcx
       priorityClassName: system-node-critical
       nodeSelector: {kubernetes.io/os: linux, kubernetes.io/arch: amd64}
+      tolerations: [{operator: Exists}]
       hostNetwork: true
       hostPID: true
       containers:

@@ -99,7 +99,10 @@ impl OwnDomain {
         }
         let token = operate(&self.service, &["token", "owner", name.as_str(), "--expires", "10m"])
             .with_context(|| {
-                format!("{} has no identity; restore it from a backup, or {by_hand}", home.display())
+                format!(
+                    "{} has no identity; name its place with --home, restore it from a backup, or {by_hand}",
+                    home.display()
+                )
             })?;
         let mut enrol = Command::new(env::current_exe()?);
         enrol

@@ -154,7 +154,11 @@ impl Tables for Rows<'_> {
     }
 
     fn retire_key(&self, owner: &Name, key: Digest, successor: Digest) -> Result<()> {
-        self.run("INSERT INTO retired_keys VALUES (?1, ?2, ?3)", values![owner, key, successor])
+        self.put("retired_keys", "owner, key", "successor", values![owner, key, successor])
+    }
+
+    fn reinstate_key(&self, owner: &Name, key: Digest) -> Result<()> {
+        self.run("DELETE FROM retired_keys WHERE owner = ?1 AND key = ?2", values![owner, key])
     }
 
     fn successor(&self, owner: &Name, key: Digest) -> Result<Option<Digest>> {

@@ -97,6 +97,12 @@ impl Vm {
         Some(vm)
     }
 
+    /// Whether `dir` is that of a VM which still runs, and has left the pool.
+    pub fn has_container(dir: &Path) -> bool {
+        Record::load(dir)
+            .is_some_and(|record| !record.is_in_pool() && Processes::recorded(dir).are_all_of(&record))
+    }
+
     /// Ends any process that `dir` records, and removes it and their cgroup.
     pub async fn remove(dir: &Path) {
         Processes::recorded(dir).kill().await;

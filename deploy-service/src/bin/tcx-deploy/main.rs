@@ -17,7 +17,7 @@ use std::{
 use anyhow::{Result, bail};
 use clap::{Parser, Subcommand};
 use tcx_deploy::{Founding, Member, Service};
-use tcx_pki::Name;
+use tcx_pki::{Digest, Name};
 
 use crate::config::Config;
 
@@ -49,6 +49,7 @@ const EXAMPLES: &[&str] = &[
     "tcx-deploy ca export /media/usb/root.key",
     "tcx-deploy ca rotate --root-key /media/usb/root.key",
     "tcx-deploy ca retire",
+    "tcx-deploy owner set-key alice 9f86d081884c7d659a2feaa0c55ad015a3bf4f1b2b0b822cd15d6c15b0f00a08",
 ];
 
 /// The Deploy Service: a domain's certificate authority, hosts, grants and keys
@@ -122,6 +123,9 @@ enum Command {
     /// The enrolled hosts
     #[command(subcommand)]
     Host(HostCommand),
+    /// The enrolled owners
+    #[command(subcommand)]
+    Owner(OwnerCommand),
     /// Print the audit log, oldest first
     Audit {
         /// One JSON object for each line
@@ -147,6 +151,16 @@ enum HostCommand {
     },
     /// Refuse a host's chip, for good
     Revoke { name: Name },
+}
+
+#[derive(Subcommand)]
+enum OwnerCommand {
+    /// Say which key is an owner's, and retire the one on record: after a restore, or a thief's rotation
+    SetKey {
+        name: Name,
+        /// Its whole id, from the owner's `tcx identity show`
+        key: Digest,
+    },
 }
 
 fn main() -> ExitCode {
@@ -210,6 +224,7 @@ fn run(arguments: Arguments) -> Result<()> {
             }
         }
         Command::Host(HostCommand::Revoke { name }) => config.open()?.revoke_host(&name)?,
+        Command::Owner(OwnerCommand::SetKey { name, key }) => config.open()?.set_owner_key(&name, key)?,
         Command::Accept(command) => accept::run(command, &config.open()?, &mut out)?,
         Command::Audit { json } => audit(&config.open()?, json, &mut out)?,
         Command::Backup { file } => {

@@ -150,6 +150,7 @@ async fn after_the_intermediates_rotation_old_images_run_and_members_move_over()
     refused(world.service.retire_intermediates(true), Code::NotFound, "comes first");
     world.service.rotate_intermediates(None).unwrap();
     let running = scene.running().await;
+    scene.host.root_vm_launch().root_vm().await.unwrap();
     assert_eq!(grants(&scene.alice).await.unwrap(), 1);
     assert_eq!(behind().unwrap(), ["owner alice", "host one", "host two"]);
     refused(world.service.retire_intermediates(false), Code::OutOfOrder, "owner alice, host one");
@@ -204,7 +205,7 @@ async fn the_keys_of_earlier_intermediates_give_no_way_back_in() {
     refused(
         reissue(world, &forged, &forged.key, &forged.key).await,
         Code::RetiredKey,
-        "its key is not alice's",
+        "another key on record",
     );
 
     let alice = Identity::renew(&world.dir.path().join("alice")).await.unwrap();
@@ -272,4 +273,41 @@ async fn a_domain_can_begin_with_its_root_key_offline_and_on_one_machine() {
     service.rotate_intermediates(Some(&first)).unwrap();
     refused(found(&second), Code::NameTaken, "exists here already");
     assert!(!second.exists());
+}
+
+#[tokio::test]
+async fn the_vm_of_a_retired_keys_one_off_grant_gets_nothing_more() {
+    let (scene, mut network) = (Scene::new().await, tcx_policy::network::Network::default());
+    network.add("key-service", "true").unwrap();
+    let request = ContainerRequest { args: vec!["a".into()], ..ContainerRequest::default() };
+    let own = scene.alice.one_off_on(None, &network, [].into_iter().collect(), request, None).unwrap();
+    let mut thief = scene.host.vm().await.over_tls(&scene.alice.credential, true).await;
+    thief.bind(own.selector).await.unwrap();
+    rotate(&scene).await;
+    let created =
+        thief.create_with(&own.manifest, 0, &own.request, |create| create.key = Some(own.key)).await;
+    refused(created, Code::RetiredKey, "has been replaced");
+}
+
+#[tokio::test]
+async fn the_operator_gives_a_name_back_after_a_thiefs_rotation() {
+    let scene = Scene::new().await;
+    let stolen = scene.world.dir.path().join("stolen");
+    copy_identity(&scene.world.dir.path().join("alice"), &stolen);
+    let thief = Identity::rotate(&stolen).await.unwrap();
+    scene.world.service.set_owner_key(&scene.alice.name, scene.alice.credential.key.public().id()).unwrap();
+    refused(grants(&thief).await, Code::RetiredKey, "has been replaced");
+    assert_eq!(grants(&rotate(&scene).await).await.unwrap(), 1);
+    refused(grants(&scene.alice).await, Code::RetiredKey, "has been replaced");
+}
+
+#[tokio::test]
+async fn a_host_that_has_enrolled_again_is_not_displaced_by_its_old_key() {
+    let world = World::new().await;
+    let (old, new) = (world.dir.path().join("old"), world.dir.path().join("new"));
+    for dir in [&old, &new] {
+        HostIdentity::enrol(&world.token(Member::Host, "one"), dir).await.unwrap();
+    }
+    refused(HostIdentity::renew(&old).await, Code::RetiredKey, "another key on record");
+    HostIdentity::renew(&new).await.unwrap();
 }
