@@ -93,6 +93,16 @@ mod tests {
     use super::*;
 
     #[test]
+    fn a_stored_failure_and_a_vms_record_open_whole() {
+        let samples = Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/samples/host"));
+        let found: Vec<_> =
+            list(samples).iter().map(|one| (one.guest, one.size.memory_mib, one.code)).collect();
+        assert_eq!(found, [(Guest::Agent, 48, Code::Firmware)]);
+        let record = Record::load(samples).unwrap();
+        assert_eq!((record.guest, record.size.memory_mib, record.ready), (Guest::RootVm, 192, true));
+    }
+
+    #[test]
     fn a_root_vm_that_fails_in_a_loop_hides_no_other_failure() {
         let dir = tempfile::tempdir().unwrap();
         let guests = [Guest::Agent].into_iter().chain([Guest::RootVm; MAX_KEPT + 3]);

@@ -78,3 +78,15 @@ impl Remote {
         Ok(())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_marker_of_version_1_opens_whole() {
+        let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/samples/host/tcx-remote-disk");
+        let marker = Marker::read(path.as_ref()).unwrap().unwrap();
+        assert_eq!((marker.host.as_str(), marker.closed_by), ("rack1", Some(Digest([7; 32]))));
+    }
+}

@@ -10,7 +10,7 @@ use std::{
 use tcx_client::{Deploy, HostIdentity, Identity};
 use tcx_deploy::{MasterKey, Service, store::Sqlite};
 
-use crate::world::{Database, serve};
+use crate::world::{Database, Image, refused, serve};
 
 /// Soon after the samples were made, so that their certificates never expire here.
 fn then() -> SystemTime {
@@ -54,4 +54,23 @@ async fn a_backup_of_version_1_opens_whole() {
         Service::restore(database.open(), master, Arc::new(then), &sample("backup-1"), dir.path()).unwrap(),
     )
     .await;
+}
+
+#[tokio::test]
+async fn a_rotated_domain_and_identity_open_whole() {
+    let (dir, sample) = (tempfile::tempdir().unwrap(), |name| sample("../rotated").join(name));
+    fs::copy(sample("deploy-7.db"), dir.path().join("db")).unwrap();
+    let (store, master) =
+        (Sqlite::open(&dir.path().join("db")).unwrap(), MasterKey::read(&sample("master.key")).unwrap());
+    let service = Service::open(Arc::new(store), master, Arc::new(then)).unwrap();
+    let state = service.authority_state().unwrap();
+    assert_eq!((state.has_root_key, state.behind), (false, Some(Vec::new())));
+    service.rotate_intermediates(Some(&sample("root.key"))).unwrap();
+
+    let [before, after] = ["before", "after"].map(|name| Identity::load(&sample(name)).unwrap());
+    after.own_image(Image::of(&before).manifest, "app".into()).unwrap();
+    let address = serve(service).await;
+    let grants = async |owner: &Identity| Deploy::connect(&address, &owner.credential).await?.grants().await;
+    refused(grants(&before).await, tcx_pki::Code::RetiredKey, "has been replaced");
+    assert_eq!(grants(&after).await.unwrap().len(), 0);
 }
