@@ -9,6 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import disks
+import fleet
 import footprint
 import keys
 import links
@@ -42,6 +43,7 @@ BENCHMARKS: dict[str, Callable[[], Figure]] = {
     "key_service": keys.key_service,
     "nginx_pkcs11": keys.nginx_pkcs11,
     "attestations": keys.attestations,
+    "fleet": fleet.fleet,
     "burst": starts.burst,
     "density": footprint.density,
 }

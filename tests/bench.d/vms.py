@@ -136,13 +136,14 @@ def container(*terms: str) -> Machine:
 
 
 @contextmanager
-def background(*command: str) -> Iterator[None]:
+def background(*command: str) -> Iterator[int]:
+    """Gives its process id."""
     with Path(os.environ["TCX_RIG_STATE"], "log", "bench.log").open("a") as log:
         process = subprocess.Popen(
             command, stdin=subprocess.DEVNULL, stdout=log, stderr=log
         )
     try:
-        yield
+        yield process.pid
     finally:
         process.terminate()
         process.wait()
