@@ -82,6 +82,7 @@ pub fn up(command: Up, home: Option<PathBuf>) -> Result<()> {
             enrolled.id().short(),
             wanted.short()
         );
+        eprintln!("This host is in that domain already, so the token is not used.");
     }
     let is_alone =
         enrolled.as_ref().map_or(token.is_none(), |domain| domain.is_on_one_machine() && OwnDomain::exists());

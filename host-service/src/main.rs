@@ -127,7 +127,7 @@ fn run(arguments: Arguments) -> Result<()> {
         Command::Check { condition, wait } => {
             single()?.block_on(check::run(&Config::load(&arguments.config)?, condition, wait))
         }
-        Command::Report(show) => single()?.block_on(report::run(&Config::load(&arguments.config)?, show)),
+        Command::Report(show) => single()?.block_on(report::run(&arguments.config, show)),
         Command::Renew => single()?.block_on(host::renew(&Config::load(&arguments.config)?)),
         Command::Pool(show) => single()?.block_on(show::pool(&Config::load(&arguments.config)?, show)),
         Command::Starts(show) => single()?.block_on(show::starts(&Config::load(&arguments.config)?, show)),

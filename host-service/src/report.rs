@@ -1,6 +1,6 @@
 //! `tcx-host report`. It reads no identity, disk or console, and shows no address of a collateral service.
 
-use std::{collections::BTreeMap, fs};
+use std::{collections::BTreeMap, fs, path::Path};
 
 use serde_json::json;
 use tcx_evidence::Platform;
@@ -14,7 +14,11 @@ use crate::{
     vm::Guest,
 };
 
-pub async fn run(config: &Config, arguments: show::Arguments) -> Result<()> {
+/// If the configuration cannot be read, it says so, and goes on with the defaults.
+pub async fn run(path: &Path, arguments: show::Arguments) -> Result<()> {
+    let loaded = Config::load(path);
+    let configuration = loaded.as_ref().map_or_else(ToString::to_string, |_| path.display().to_string());
+    let config = &loaded.or_else(|_| tcx_daemon::config::parse(b""))?;
     let (machine, version) = (Machine::this(), env!("CARGO_PKG_VERSION"));
     let tools = Tools {
         qemu: config.qemu.clone(),
@@ -46,6 +50,7 @@ pub async fn run(config: &Config, arguments: show::Arguments) -> Result<()> {
 
     let mut lines = vec![
         format!("tcx-host {version} on Linux {kernel}"),
+        format!("Configuration: {configuration}"),
         format!("Platform: {}", platform.map_or("none", |platform| platform.describe())),
         format!("Service: {}", printable(&service)),
         "\nThis machine:".into(),
@@ -64,7 +69,7 @@ pub async fn run(config: &Config, arguments: show::Arguments) -> Result<()> {
         format!("  {time}  {vm:.12}, {} MiB, {stage}, after {seconds} s: {message} [{code}]", size.memory_mib)
     }));
     let data = json!({
-        "version": version, "kernel": kernel, "platform": platform, "service": service,
+        "version": version, "kernel": kernel, "configuration": configuration, "platform": platform, "service": service,
         "findings": findings, "guests": guests, "failures": failures,
     });
     arguments.print(data, lines)

@@ -1,6 +1,12 @@
 //! The domain of a machine that is its own host and owner.
 
-use std::{env, net::TcpStream, os::unix::process::CommandExt, path::Path, process::Command};
+use std::{
+    env,
+    net::{TcpListener, TcpStream},
+    os::unix::process::CommandExt,
+    path::Path,
+    process::Command,
+};
 
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
@@ -29,6 +35,7 @@ struct Status {
     domain: Digest,
     address: String,
     on_one_machine: bool,
+    held: bool,
 }
 
 impl Status {
@@ -66,6 +73,15 @@ impl OwnDomain {
             system::write(CONFIG.as_ref(), Some(&format!("{heading}\nlisten = \"{}\"\n", status.address)))?;
         }
         operate(&service, &["reference", "add", &doctor::tools(None)?.guests.to_string_lossy()])?;
+        ensure!(
+            !status.held,
+            "the domain was restored, and releases no key; run `tcx-deploy confirm-restore` first"
+        );
+        if !service.is_running() {
+            TcpListener::bind(&status.address).with_context(|| {
+                format!("the Deploy Service cannot listen on {}; end what does", status.address)
+            })?;
+        }
         service.start()?;
         service.wait_until(|| Ok(TcpStream::connect(&status.address).map(drop).map_err(Into::into)))?;
         Ok(Self { service, id: status.domain })

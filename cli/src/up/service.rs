@@ -79,7 +79,7 @@ impl Service {
         }
     }
 
-    fn is_running(&self) -> bool {
+    pub fn is_running(&self) -> bool {
         match system::has_systemd() {
             true => system::run(Command::new("systemctl").args(["is-active", self.name])).is_ok(),
             false => system::process_in(&self.pid_file(), self.name).is_some(),

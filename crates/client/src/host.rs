@@ -45,11 +45,10 @@ pub async fn local(socket: impl AsRef<Path>) -> Result<HostClient<Channel>> {
 async fn dial_locally(socket: &Path) -> Result<Channel> {
     let io = UnixStream::connect(socket).await;
     greeted(io.map_err(|e| {
-        refusal!(
-            Unavailable,
-            "cannot reach {WHO} at {}: {e}; start it with `tcx-host serve`",
-            socket.display()
-        )
+        let is_forbidden = e.kind() == std::io::ErrorKind::PermissionDenied;
+        let cure =
+            if is_forbidden { "only root may" } else { "start it with `tcx-host serve`, or `sudo tcx up`" };
+        refusal!(Unavailable, "cannot reach {WHO} at {}: {e}; {cure}", socket.display())
     })?)
     .await
 }

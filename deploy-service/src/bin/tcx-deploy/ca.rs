@@ -39,7 +39,11 @@ pub fn run(command: Command, service: &Service) -> Result<()> {
                 "Make a backup. Have each owner run `tcx identity renew`, and each host `tcx-host renew` and a restart. Then run `tcx-deploy ca retire`."
             );
         }
-        Command::Retire { force } => service.retire_intermediates(force)?,
+        Command::Retire { force } => {
+            let behind = service.authority_state()?.behind.unwrap_or_default();
+            service.retire_intermediates(force)?;
+            behind.iter().for_each(|member| eprintln!("Until it renews, {member} is refused."));
+        }
     }
     Ok(())
 }
@@ -65,7 +69,10 @@ pub fn status(service: &Service, as_json: bool, out: &mut impl Write) -> Result<
     )?;
     let rotation = authority.behind.map(|behind| match behind.is_empty() {
         true => "Every member has renewed, so `tcx-deploy ca retire` can end the rotation.".into(),
-        false => format!("A rotation is under way. These have not renewed: {}.", behind.join(", ")),
+        false => format!(
+            "A rotation is under way. These have not renewed, or as hosts not restarted: {}.",
+            behind.join(", ")
+        ),
     });
     let notes = [
         rotation.as_deref(),

@@ -82,7 +82,10 @@ impl Config {
     pub fn open(&self) -> Result<Service> {
         let (file, state) = (self.database_file(), self.state_dir.display());
         ensure!(
-            self.database.is_some() || file.try_exists().with_context(|| format!("cannot read {state}"))?,
+            self.database.is_some()
+                || file.try_exists().with_context(|| format!(
+                    "cannot read {state}, which is for root and the service's account"
+                ))?,
             "there is no domain in {state}; create one with `tcx-deploy init`, or name another --state"
         );
         Ok(Service::open(
