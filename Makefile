@@ -31,7 +31,7 @@ test-full:
 test-variants:
 	TCX_RIG_NO_BUILD=1 tests/variants
 
-test-install:
+test-install: demo
 	tests/install deb
 	tests/install kubernetes
 	tests/install git
