@@ -37,8 +37,8 @@ async fn bind_one_off(host: &Host, owner: &Identity) -> Result<()> {
 }
 
 /// Asks for a certificate for `key`, with `prover`'s signature.
-async fn reissue(world: &World, own: &Credential, key: &SigningKey, prover: &SigningKey) -> Result<()> {
-    let io = tokio::net::TcpStream::connect(&world.address).await.unwrap();
+async fn reissue(address: &str, own: &Credential, key: &SigningKey, prover: &SigningKey) -> Result<()> {
+    let io = tokio::net::TcpStream::connect(address).await.unwrap();
     let server = tls::Server { domain: own.domain.id(), role: Role::Service, now: None };
     let tls = tls::connect(io, server, Some(own)).await?;
     let request = ReissueRequest {
@@ -104,7 +104,11 @@ async fn a_retired_key_is_refused_by_the_service_and_by_new_vms() {
         "has been replaced",
     );
     let back = &old.credential.key;
-    refused(reissue(&scene.world, &new.credential, back, back).await, Code::RetiredKey, "retired already");
+    refused(
+        reissue(&scene.world.address, &new.credential, back, back).await,
+        Code::RetiredKey,
+        "retired already",
+    );
     let vm = scene.running().await;
     refused(as_owner(&vm, old).await, Code::RetiredKey, "has been replaced");
 
@@ -118,7 +122,7 @@ async fn a_rotation_whose_answer_was_lost_is_run_again() {
     let scene = Scene::new().await;
     let (dir, next) = (scene.world.dir.path().join("alice"), SigningKey::generate());
     fs::write(dir.join("next-key-1"), next.seed().expose()).unwrap();
-    reissue(&scene.world, &scene.alice.credential, &next, &next).await.unwrap();
+    reissue(&scene.world.address, &scene.alice.credential, &next, &next).await.unwrap();
     refused(grants(&scene.alice).await, Code::RetiredKey, "run it again");
     let alice = rotate(&scene).await;
     assert_eq!((alice.credential.key.public(), grants(&alice).await.unwrap()), (next.public(), 1));
@@ -133,12 +137,12 @@ async fn a_rotation_whose_answer_was_lost_is_run_again() {
 async fn nobody_is_certified_for_anothers_key_and_a_host_keeps_its_own() {
     let scene = Scene::new().await;
     let (world, key, alice) = (&scene.world, SigningKey::generate(), &scene.alice.credential);
-    refused(reissue(world, alice, &key, &alice.key).await, Code::BadSignature, "");
+    refused(reissue(&world.address, alice, &key, &alice.key).await, Code::BadSignature, "");
     let HostIdentity { credential: host, owner } = &scene.host.identity;
-    refused(reissue(world, host, &key, &key).await, Code::WrongRole, "a host keeps its key");
-    refused(reissue(world, &owner.credential, &key, &key).await, Code::WrongRole, "tcx-host renew");
+    refused(reissue(&world.address, host, &key, &key).await, Code::WrongRole, "a host keeps its key");
+    refused(reissue(&world.address, &owner.credential, &key, &key).await, Code::WrongRole, "tcx-host renew");
     world.service.revoke_host(&"one".parse().unwrap()).unwrap();
-    refused(reissue(world, host, &host.key, &host.key).await, Code::RevokedHost, "revoked");
+    refused(reissue(&world.address, host, &host.key, &host.key).await, Code::RevokedHost, "revoked");
 }
 
 #[tokio::test]
@@ -203,7 +207,7 @@ async fn the_keys_of_earlier_intermediates_give_no_way_back_in() {
     let validity = Validity { from: world.now().minus(HOUR), until: world.now().plus(HOUR) };
     let forged = old_ca.delegate(&Subject::new(Role::Owner, scene.alice.name.clone()), validity).unwrap();
     refused(
-        reissue(world, &forged, &forged.key, &forged.key).await,
+        reissue(&world.address, &forged, &forged.key, &forged.key).await,
         Code::RetiredKey,
         "another key on record",
     );
@@ -310,4 +314,19 @@ async fn a_host_that_has_enrolled_again_is_not_displaced_by_its_old_key() {
     }
     refused(HostIdentity::renew(&old).await, Code::RetiredKey, "another key on record");
     HostIdentity::renew(&new).await.unwrap();
+}
+
+#[tokio::test]
+async fn a_held_domain_replaces_no_key() {
+    let world = World::new().await;
+    let (alice, file) = (world.owner("alice").await, world.dir.path().join("backup"));
+    world.service.back_up(&file).unwrap();
+    let (database, key) = (Database::new().await, SigningKey::generate());
+    let restored =
+        Service::restore(database.open(), world.master(), Arc::new(SystemTime::now), &file, world.dir.path())
+            .unwrap();
+    let address = serve(restored.clone()).await;
+    refused(reissue(&address, &alice.credential, &key, &key).await, Code::Unavailable, "confirm");
+    restored.confirm_restore().unwrap();
+    reissue(&address, &alice.credential, &key, &key).await.unwrap();
 }
