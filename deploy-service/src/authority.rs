@@ -4,9 +4,11 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use tcx_pki::{
-    Chain, Credential, Digest, Domain, Peer, Result, Role, Secret, SigningKey, Subject, Time, Validity,
+    Chain, Credential, Digest, Domain, Name, Peer, PublicKey, Result, Role, Secret, SigningKey, Subject,
+    Time, Validity,
     encoding::{base64, base64_list, from_versions, to_json},
 };
+use tcx_proto::{common, deploy::Enrolment};
 use zeroize::{ZeroizeOnDrop, Zeroizing};
 
 use crate::MasterKey;
@@ -91,6 +93,18 @@ impl Authority {
         })
     }
 
+    /// The certificates of `owner`, and of the `host` that it stands for in local mode, if it is one.
+    pub fn certify(&self, owner: &Name, host: Option<&Name>, key: PublicKey, now: Time) -> Result<Enrolment> {
+        let issue = |issuer: &Credential, role, name: &Name| {
+            let chain = issuer.issue(&Subject::new(role, name.clone()), key, lasting(now, MEMBER_LIFETIME));
+            chain.map(|certificates| common::Chain { certificates })
+        };
+        Ok(Enrolment {
+            owner: Some(issue(&self.owners, Role::Owner, owner)?),
+            host: host.map(|name| issue(&self.hosts, Role::Host, name)).transpose()?,
+        })
+    }
+
     /// That of each intermediate.
     pub fn validity(&self) -> Result<Validity> {
         Ok(self.service.domain.verify_undated(&self.service.chain, Role::Service)?.validity)
@@ -148,11 +162,6 @@ impl Authority {
             earlier: stored.earlier.clone(),
         })
     }
-}
-
-/// For an owner's or a host's certificate.
-pub(crate) fn member_validity(now: Time) -> Validity {
-    lasting(now, MEMBER_LIFETIME)
 }
 
 /// It begins two days ago, so that a correction of this clock does not undo it.

@@ -3,10 +3,9 @@
 use std::time::Duration;
 
 use tcx_pki::{
-    Digest, Name, PublicKey, Result, Role, Secret, Subject, Time, Token, encoding::fixed, refusal, require,
+    Digest, Name, PublicKey, Result, Role, Secret, Time, Token, encoding::fixed, refusal, require,
 };
 use tcx_proto::{
-    common::Chain,
     deploy::{Announcement, EnrolRequest, Enrolment, HostList, host_list},
     required,
 };
@@ -14,7 +13,6 @@ use tcx_transport::Session;
 
 use crate::{
     Member, Service,
-    authority::member_validity,
     operator::check_address,
     store::{FleetTokenRow, HostRow, Tables, TokenRow},
 };
@@ -64,12 +62,6 @@ impl Service {
             require!(now < expires, BadToken, "the token expired at {expires}; {CURE}");
             check_name(tables, member, &name)?;
 
-            let authority = self.stored_authority(tables)?;
-            let issue = |issuer: &tcx_pki::Credential, role, name: &Name| {
-                issuer
-                    .issue(&Subject::new(role, name.clone()), key, member_validity(now))
-                    .map(|certificates| Chain { certificates })
-            };
             let (owner, host) = match member {
                 Member::Owner => {
                     require!(!request.as_host, BadToken, "this token is an owner's; use it with `tcx enrol`");
@@ -89,12 +81,12 @@ impl Service {
                             revoked: false,
                         })?;
                     }
-                    (name.host_owner()?, Some(issue(&authority.hosts, Role::Host, &name)?))
+                    (name.host_owner()?, Some(&name))
                 }
             };
             tables.put_owner(&owner, key.id())?;
             self.audit(tables, "enrol", &name, format!("{member} key={}", key.id()))?;
-            Ok(Enrolment { owner: Some(issue(&authority.owners, Role::Owner, &owner)?), host })
+            self.stored_authority(tables)?.certify(&owner, host, key, now)
         })
     }
 

@@ -117,7 +117,7 @@ impl Service {
         let acceptance =
             Acceptance { simulator_root: allow_sim.then(tcx_sim::root), ..Acceptance::default() };
         let settings = Settings { address: address.into(), acceptance, authority: authority.seal(&master)? };
-        let service = Self::new(store, master, authority, clock);
+        let service = Self::new(store, master, settings.authority.clone(), authority, clock);
         service.transact(|tables| {
             require_empty(tables)?;
             tables.put_settings(&settings)?;
@@ -132,14 +132,21 @@ impl Service {
     }
 
     pub fn open(store: Arc<dyn Store>, master: MasterKey, clock: Clock) -> Result<Self> {
-        let authority = Authority::open(&master, &store::transact(&*store, settings)?.authority)?;
-        Ok(Self::new(store, master, authority, clock))
+        let sealed = store::transact(&*store, settings)?.authority;
+        let authority = Authority::open(&master, &sealed)?;
+        Ok(Self::new(store, master, sealed, authority, clock))
     }
 
-    fn new(store: Arc<dyn Store>, master: MasterKey, authority: Authority, clock: Clock) -> Self {
+    fn new(
+        store: Arc<dyn Store>,
+        master: MasterKey,
+        sealed: Vec<u8>,
+        authority: Authority,
+        clock: Clock,
+    ) -> Self {
         let (domain, calls, lifetimes) =
             (authority.service.domain.clone(), Arc::default(), Lifetimes::default());
-        let authority = Arc::new(RwLock::new((Vec::new(), Arc::new(authority))));
+        let authority = Arc::new(RwLock::new((sealed, Arc::new(authority))));
         Self { store, master, domain, authority, clock, calls, lifetimes, calls_per_second: CALLS_PER_SECOND }
     }
 

@@ -1,13 +1,10 @@
 //! New certificates for those who are members already, and the refusal of what has been replaced.
 
-use tcx_pki::{Digest, Name, Peer, PublicKey, Result, Role, Subject, Token, encoding::fixed, require};
-use tcx_proto::{
-    common::Chain,
-    deploy::{Enrolment, ReissueRequest},
-};
+use tcx_pki::{Digest, Name, Peer, PublicKey, Result, Role, Token, encoding::fixed, require};
+use tcx_proto::deploy::{Enrolment, ReissueRequest};
 use tcx_transport::Session;
 
-use crate::{Service, authority::member_validity, backup::require_confirmed, enrol::standing, store::Tables};
+use crate::{Service, backup::require_confirmed, enrol::standing, store::Tables};
 
 /// Each VM of the owner's is told all of them.
 const MAX_RETIRED_KEYS: usize = 256;
@@ -84,23 +81,18 @@ impl Service {
                     RetiredKey,
                     "the domain has another key on record for {name}; use the latest identity, or if this is it, have the operator run `tcx-deploy owner set-key {owner} {old}`"
                 );
-            }
-            let issue = |issuer: &tcx_pki::Credential, role, name: &Name| {
-                let chain = issuer.issue(&Subject::new(role, name.clone()), key, member_validity(self.now()));
-                chain.map(|certificates| Chain { certificates })
-            };
-            let host = is_host.then(|| standing(tables.host(name)?).and(issue(&authority.hosts, Role::Host, name)));
-            let host = host.transpose()?;
-            if !is_repeated {
                 tables.put_owner(&owner, new)?;
                 if old != new {
                     retire(tables, peer, key)?;
                 }
             }
+            if is_host {
+                standing(tables.host(name)?)?;
+            }
             let (member, retired) = (if is_host { "host" } else { "owner" }, format!(" retired={old}"));
             let detail = format!("{member} key={new}{}", if old == new { "" } else { &retired });
             self.audit(tables, "reissue", name, detail)?;
-            Ok(Enrolment { owner: Some(issue(&authority.owners, Role::Owner, &owner)?), host })
+            authority.certify(&owner, is_host.then_some(name), key, self.now())
         })
     }
 }
