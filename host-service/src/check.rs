@@ -47,7 +47,7 @@ pub async fn once(config: &Config, condition: Condition) -> Result<()> {
         Condition::Enrolled => HostIdentity::load(&identity_dir(config)).map(drop),
         Condition::Ready => ask(WHO, connect(config).await?.ready(Empty {})).await.map(drop),
         Condition::Drained => {
-            let vms = match fs::read_dir(config.state_dir.join("vms")) {
+            let vms = match fs::read_dir(config.vms_dir()) {
                 Err(e) if e.kind() == ErrorKind::NotFound => return Ok(()),
                 vms => vms.during("list its VMs")?,
             };

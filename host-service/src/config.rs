@@ -17,6 +17,7 @@ use crate::{
     pool::{Class, Kubelet},
     quota::Quota,
     tenants::Terms,
+    vm::Guest,
 };
 
 pub const DEFAULT_PATH: &str = "/etc/tcx/host.toml";
@@ -75,6 +76,14 @@ impl Config {
 
     pub fn socket(&self) -> PathBuf {
         self.run_dir.join("host.sock")
+    }
+
+    pub fn vms_dir(&self) -> PathBuf {
+        self.state_dir.join("vms")
+    }
+
+    pub fn files_of(&self, platform: Platform, guest: Guest) -> PathBuf {
+        self.guests.join(platform.to_string()).join(guest.name())
     }
 
     fn checked(config: Self) -> Result<Self> {

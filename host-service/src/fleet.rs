@@ -49,7 +49,7 @@ struct Entry {
 impl Fleet {
     /// Adopts the VMs that an earlier Host Service left running, and clears away the rest.
     pub async fn open(host: Arc<Host>) -> Result<Arc<Self>> {
-        let dir = host.config.state_dir.join("vms");
+        let dir = host.config.vms_dir();
         private_directory(&dir)?;
         let boots =
             Semaphore::new(BOOTS_PER_CORE * std::thread::available_parallelism().map_or(1, usize::from));

@@ -63,7 +63,7 @@ impl Host {
     }
 
     pub fn files_of(&self, guest: Guest) -> PathBuf {
-        self.config.guests.join(self.processor.platform().to_string()).join(guest.name())
+        self.config.files_of(self.processor.platform(), guest)
     }
 }
 

@@ -40,7 +40,7 @@ pub async fn run(path: &Path, arguments: show::Arguments) -> Result<()> {
         platform.iter().flat_map(|platform| [(platform, Guest::RootVm), (platform, Guest::Agent)])
     {
         for file in ["firmware.fd", "kernel", "cmdline", "root.img"] {
-            let path = config.guests.join(format!("{platform}/{}/{file}", guest.name()));
+            let path = config.files_of(*platform, guest).join(file);
             let digest =
                 fs::read(&path).map_or_else(|e| e.to_string(), |bytes| Digest::of(&bytes).to_string());
             guests.insert(path.display().to_string(), digest);
