@@ -10,22 +10,16 @@ replace() {
     done
 }
 
-restart() {
-    kill "$(daemon_pid "$1")"
-    eventually has_ended "$(daemon_pid "$1")"
-    revive "$1"
-}
-
 upgrade_the_domain() {
     replace tcx-deploy
-    restart deploy
+    stop_and_revive deploy
     tcx-deploy reference add "$TCX_NEW" >/dev/null
 }
 
 upgrade_the_host() {
     replace tcx tcx-host containerd-shim-tcx-v2
     cp -r --remove-destination "$TCX_NEW/sim" "$TCX_GUESTS"
-    restart host
+    stop_and_revive host
     tcx-host check ready --wait 2m
 }
 

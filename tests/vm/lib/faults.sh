@@ -54,14 +54,19 @@ revive() {
     esac
 }
 
+# stop_and_revive NAME
+stop_and_revive() {
+    kill "$(daemon_pid "$1")"
+    eventually has_ended "$(daemon_pid "$1")"
+    revive "$1"
+}
+
 # configure_host LINE...: restarts the Host Service, with these after its usual configuration.
 configure_host() {
     local file=$TCX_HOST_STATE.toml
     [[ -e $file.usual ]] || cp "$file" "$file.usual"
     printf '%s\n' "$@" | cat "$file.usual" - >"$file"
-    kill "$(daemon_pid host)"
-    eventually has_ended "$(daemon_pid host)"
-    revive host
+    stop_and_revive host
     eventually has_root_vm host
 }
 
