@@ -32,8 +32,7 @@ impl Service {
             "{} exists, and is never replaced; name a new file",
             path.display()
         );
-        let directory =
-            path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
+        let directory = crate::directory_of(path);
         let scratch = tempfile::tempdir_in(directory).map_err(unwritable)?;
         let (database, time) = (scratch.path().join("database"), self.now());
         let copy = Sqlite::create(&database)?;

@@ -6,7 +6,10 @@ use tcx_evidence::{Acceptance, Evidence, GuestRole, Measurement, Reference};
 use tcx_pki::{Name, Refusal, Result, Time, refusal, require};
 use tcx_proto::{Message, common};
 
-use crate::{Service, store::ReferenceRow};
+use crate::{
+    Service,
+    store::{ReferenceRow, Tables},
+};
 
 /// What a domain accepts.
 #[derive(Clone)]
@@ -31,11 +34,8 @@ impl Service {
         &self,
         change: impl FnOnce(&mut Rules) -> Result<()>,
     ) -> Result<(Rules, Vec<(Name, Effect)>)> {
-        let (before, hosts) = self.transact(|tables| {
-            let rules =
-                Rules { acceptance: crate::settings(tables)?.acceptance, references: tables.references()? };
-            Ok((rules, tables.host_statuses()?))
-        })?;
+        let (before, hosts) =
+            self.transact(|tables| Ok((Rules::stored(tables)?, tables.host_statuses()?)))?;
         let (mut after, mut effects) = (before.clone(), Vec::new());
         change(&mut after)?;
         for (host, status) in hosts.into_iter().filter(|(host, _)| !host.revoked) {
@@ -55,6 +55,10 @@ impl Service {
 }
 
 impl Rules {
+    pub(crate) fn stored(tables: &dyn Tables) -> Result<Self> {
+        Ok(Self { acceptance: crate::settings(tables)?.acceptance, references: tables.references()? })
+    }
+
     /// Gives the releases that share some of its values.
     pub fn remove(&mut self, release: &str) -> Result<BTreeSet<String>> {
         let own: Vec<_> = self.references.extract_if(.., |row| row.release == release).collect();

@@ -35,8 +35,7 @@ impl KeyFile {
 
     /// It is for its owner alone, lasts once this returns, and replaces nothing.
     pub fn create(&self, path: &Path, key: &Secret) -> io::Result<()> {
-        let directory =
-            path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
+        let directory = crate::directory_of(path);
         let mut file = NamedTempFile::new_in(directory)?;
         writeln!(file, "{}{}", self.prefix, *Zeroizing::new(hex::encode(key.expose())))?;
         file.as_file().sync_all()?;

@@ -185,3 +185,8 @@ fn require_empty(tables: &dyn Tables) -> Result<()> {
     );
     Ok(())
 }
+
+/// Even for a bare file name.
+fn directory_of(path: &Path) -> &Path {
+    path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}

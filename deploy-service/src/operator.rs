@@ -74,8 +74,7 @@ impl Service {
     /// Gives the releases under which some of its values are still accepted.
     pub fn remove_references(&self, release: &str) -> Result<BTreeSet<String>> {
         self.transact(|tables| {
-            let mut rules =
-                Rules { acceptance: crate::settings(tables)?.acceptance, references: tables.references()? };
+            let mut rules = Rules::stored(tables)?;
             let sharing = rules.remove(release)?;
             tables.remove_references(release)?;
             self.audit(tables, "reference-remove", "operator", format!("release={release}")).map(|()| sharing)
