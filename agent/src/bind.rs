@@ -132,11 +132,8 @@ fn check(guest: &Guest, binding: common::Binding, nonce: &[u8; 32], selector: &S
         None => false,
     };
     require!(is_asked_for, SwappedPolicy, "the Deploy Service bound another grant than the one asked for");
-    require!(
-        guest.pinned_grant.is_none_or(|pinned| pinned == policy.id()),
-        NotGranted,
-        "the VM was launched for another grant"
-    );
+    let resumes_disk = selector.kept_disk.as_ref().is_some_and(|disk| !disk.closed_by.is_empty());
+    policy.require_launch(receipt.mode, guest.pinned_grant, resumes_disk)?;
 
     // What an earlier pod wrote would turn up in this one's volumes, and in other containers' roots.
     require!(
@@ -151,11 +148,12 @@ fn check(guest: &Guest, binding: common::Binding, nonce: &[u8; 32], selector: &S
     let keys = stored.copied().zip(&mut secrets).collect();
     let (disk_secret, earlier_disk_secret) = (secrets.next(), secrets.next());
     require!(
-        earlier_disk_secret.is_some()
-            == selector.kept_disk.as_ref().is_some_and(|disk| !disk.closed_by.is_empty()),
+        earlier_disk_secret.is_some() == resumes_disk,
         UnsupportedVersion,
         "the Deploy Service is too old to open a container's kept disk; upgrade it"
     );
+    // The Deploy Service could read a disk that was closed under its secret.
+    let disk_secret = disk_secret.filter(|_| !policy.terms().network.verifiable);
     Ok(Binding {
         bound: Bound { policy, mode: receipt.mode },
         receipt: binding.receipt,

@@ -5,12 +5,14 @@
 //! ```
 //!
 //! A container's end is either a connection of its own that the kernel has diverted (`wrapped`), or one
-//! that it is handed on the socket (`socket`).
+//! that it is handed on the socket (`socket`). At a TLS port (`served`), the other end is anyone.
 
+mod certificate;
 mod greeting;
 mod ledger;
 mod names;
 mod probe;
+mod served;
 mod socket;
 mod standing;
 mod wrapped;
@@ -35,7 +37,7 @@ use tokio::{
     sync::{Semaphore, watch},
 };
 
-use self::{ledger::Ledger, names::Names, standing::Standing};
+use self::{certificate::Certificate, ledger::Ledger, names::Names, standing::Standing};
 use crate::{Machine, bind::Binding};
 
 /// For all that comes before a connection's first byte.
@@ -60,6 +62,8 @@ pub(crate) struct Channels {
     network: Network,
     receipt: Vec<u8>,
     addresses: Mutex<Vec<IpAddr>>,
+    /// If it has a TLS port.
+    certificate: Option<Arc<Certificate>>,
     standing: Standing,
     names: Names,
     ledger: Ledger,
@@ -92,6 +96,10 @@ impl Channels {
             network: terms.network.clone(),
             receipt: binding.receipt.clone(),
             addresses: Mutex::default(),
+            certificate: (!terms.network.tls.ports.is_empty())
+                .then(Certificate::new)
+                .transpose()?
+                .map(Arc::new),
             standing: Standing::default(),
             names: Names::default(),
             ledger: Ledger::default(),
@@ -105,6 +113,9 @@ impl Channels {
             let diverted = machine.divert(network).await?;
             tokio::spawn(channels.clone().unwrap_inbound(diverted.inbound));
             tokio::spawn(channels.clone().wrap_outbound(diverted.outbound));
+        }
+        if let Some(certificate) = &channels.certificate {
+            tokio::spawn(channels.clone().keep_certified(certificate.clone()));
         }
         if network.channels {
             tokio::spawn(channels.clone().serve_socket(machine.channel_socket()?));
@@ -139,27 +150,42 @@ impl Channels {
         next.map(Endpoint::socket).map_err(|_| refusal!(NotFound, "no connection has come yet"))
     }
 
-    /// Until both sides have ended, or the peer's host is no longer valid. If it ends in any other way,
-    /// the container's connection is reset, so that it cannot take a part for the whole.
-    async fn carry(&self, place: &str, Link { mut io, peer }: Link, mut own: TcpStream) {
-        let carry = async {
+    /// Until both sides have ended, or the peer's host is no longer valid.
+    async fn carry(&self, place: &str, Link { io, peer }: Link, own: TcpStream) {
+        let lapse = async {
+            let _entry = self.ledger.open(self.guest.clock.now(), place, &peer);
+            self.standing.lapse(&self.guest, &peer).await
+        };
+        if let Err(reason) = self.join(io, own, lapse).await {
+            self.note(place, &peer, &reason);
+        }
+    }
+
+    /// Unless both sides end, the container's connection is reset, so that it cannot take a part for the whole.
+    async fn join(
+        &self,
+        mut io: Box<dyn Io>,
+        mut own: TcpStream,
+        lapse: impl Future<Output = Refusal>,
+    ) -> Result<()> {
+        let join = async {
             let _place = self
                 .open
                 .try_acquire()
                 .map_err(|_| refusal!(OverQuota, "the VM has {MAX_OPEN} channels open"))?;
             let _busy = self.busy.subscribe();
-            let _entry = self.ledger.open(self.guest.clock.now(), place, &peer);
             tokio::select! {
                 biased;
-                reason = self.standing.lapse(&self.guest, &peer) => Err(reason),
+                reason = lapse => Err(reason),
                 // A connection that breaks is the programs' affair.
                 copied = copy_bidirectional_with_sizes(&mut io, &mut own, BUFFER, BUFFER) => Ok(copied.is_ok()),
             }
         };
-        let is_whole = carry.await.inspect_err(|reason| self.note(place, &peer, reason));
+        let is_whole = join.await;
         if is_whole != Ok(true) {
             reset(own);
         }
+        is_whole.map(drop)
     }
 
     fn note(&self, place: &str, peer: impl ToString, reason: &Refusal) {

@@ -80,6 +80,10 @@ impl Agent {
         let crate::Inner { guest, bind, sandbox, .. } = &*self.0;
         let allow = |action: Action<'_>| self.allow(session.as_ref(), action);
         let binding = || required(bind.get(), "binding");
+        // Any owner may have evidence.
+        if !matches!(call, Some(Call::Attest(_))) {
+            self.clear(session.as_ref()).await?;
+        }
         match call.ok_or_else(|| refusal!(NotGranted, "the agent does not know this call, and refuses it"))? {
             Call::Bind(selector) => {
                 let allowed = match required(selector.choice.as_ref(), "grant")? {
@@ -240,6 +244,7 @@ impl Agent {
     }
 
     async fn open(&self, session: Option<&Session>, open: &Open) -> Result<Endpoint> {
+        self.clear(session).await?;
         let as_port =
             |number: u32| u16::try_from(number).map_err(|_| refusal!(Malformed, "a port is at most 65535"));
         if open.accept != 0 {
@@ -280,6 +285,7 @@ impl Agent {
             return Ok(self.container(&id.container)?.replay(allowed, history.follow));
         }
         let (container, task) = self.task(session, id)?;
+        let read = if id.process.is_empty() { Action::ReadLog } else { Action::ReadOutput };
         match open.stdio() {
             Stdio::Stdin => {
                 task.stdin(self.allow(
@@ -287,8 +293,8 @@ impl Agent {
                     for_process(id, Action::WriteStdin { container: &container.granted_as }),
                 )?)
             }
-            Stdio::Stdout => Ok(task.stdout(self.allow(session, Action::ReadOutput)?)),
-            Stdio::Stderr => Ok(task.stderr(self.allow(session, Action::ReadOutput)?)),
+            Stdio::Stdout => Ok(task.stdout(self.allow(session, read)?)),
+            Stdio::Stderr => Ok(task.stderr(self.allow(session, read)?)),
             Stdio::Unspecified => {
                 Err(refusal!(NotGranted, "the agent does not know this stream, and refuses it"))
             }
@@ -310,6 +316,10 @@ impl Agent {
     }
 
     fn allow(&self, session: Option<&Session>, action: Action<'_>) -> Result<Allowed> {
+        session
+            .and_then(|session| session.peer.as_ref())
+            .map(|peer| action.require_within(peer))
+            .transpose()?;
         decide(self.0.bind.get().map(|binding| &binding.bound), &self.caller(session)?, action)
     }
 

@@ -11,6 +11,7 @@
 mod application;
 mod bind;
 mod channels;
+mod clearance;
 mod configure;
 mod container;
 mod containers;
@@ -64,6 +65,7 @@ pub struct Agent(Arc<Inner>);
 struct Inner {
     guest: Arc<Guest>,
     bind: bind::Once,
+    cleared: clearance::Cleared,
     sandbox: sandbox::Sandbox,
     refused_creates: AtomicU32,
     applications: tokio::sync::OnceCell<()>,
@@ -74,6 +76,7 @@ impl Agent {
         Self(Arc::new(Inner {
             guest: Arc::new(guest),
             bind: bind::Once::default(),
+            cleared: clearance::Cleared::default(),
             sandbox: sandbox::Sandbox::new(machine),
             refused_creates: AtomicU32::new(0),
             applications: tokio::sync::OnceCell::new(),

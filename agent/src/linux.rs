@@ -184,7 +184,7 @@ impl Machine for Linux {
             inbound: listen(AGENT_PORTS[0], 0)?,
             outbound: listen(AGENT_PORTS[1], routing::INNER_MARK)?,
         };
-        let ports = [rules.inbound.keys().copied().collect(), rules.outbound.keys().copied().collect()];
+        let ports = [rules.guarded().collect(), rules.outbound.keys().copied().collect()];
         let link = lookup::attach([&diverted.inbound, &diverted.outbound], ports).doing("wrap its ports")?;
         self.diversion.get_or_init(|| link);
         required(self.network.lock().await.as_mut(), "network")?
@@ -235,7 +235,7 @@ impl Machine for Linux {
         plan: &Plan,
         confide: bool,
     ) -> Result<(Box<dyn Process>, Pipes)> {
-        let lower = self.layers.lock().await.open(&image).await?;
+        let layers = self.layers.lock().await.open(&image).await?;
         let number = self.created.fetch_add(1, Ordering::Relaxed);
         let name = format!("container{number}");
         let cgroup = match plan.is_in_pod() {
@@ -245,7 +245,8 @@ impl Machine for Linux {
         let pids = if plan.shares_pids() { Some(self.pod.pids(&self.crun).await?) } else { None };
         let (own, Image { shares, fills, secrets, .. }) = (plan.clone(), image);
         let rootfs =
-            blocking(move || rootfs::Rootfs::mount(number, &own, &lower, shares, [&secrets, &fills])).await?;
+            blocking(move || rootfs::Rootfs::mount(number, &own, &layers, shares, [&secrets, &fills]))
+                .await?;
         let (process, pipes) =
             process::Running::create(self.crun.clone(), (name, cgroup), rootfs, plan, pids, confide).await?;
         Ok((Box::new(process), pipes))

@@ -18,9 +18,14 @@ pub enum Command {
         #[arg(long)]
         json: bool,
     },
+    /// Print its root certificate, for clients of the TLS ports that have the domain's certificates
+    Root,
 }
 
-pub async fn run(Command::Hosts { json }: Command, identity: &Identity) -> Result<()> {
+pub async fn run(command: Command, identity: &Identity) -> Result<()> {
+    let Command::Hosts { json } = command else {
+        return Ok(io::stdout().write_all(identity.credential.domain.pem().as_bytes())?);
+    };
     let hosts = identity.deploy().await?.host_states().await?;
     note_one_machine(&identity.credential.domain);
     if json {

@@ -30,6 +30,19 @@ pub fn read(path: &Path) -> Result<Vec<u8>> {
     Ok(bytes)
 }
 
+/// Before work whose result is to go there. It changes nothing.
+pub fn check_writable(path: &Path) -> Result<()> {
+    ensure!(!path.is_dir() && path != Path::new("-"), "cannot write {}; name a file", path.display());
+    let directory = path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    let place = if path.exists() { path } else { directory };
+    rustix::fs::access(place, rustix::fs::Access::WRITE_OK)
+        .with_context(|| format!("cannot write {}", path.display()))
+}
+
+pub fn write(path: &Path, bytes: &[u8]) -> Result<()> {
+    std::fs::write(path, bytes).with_context(|| format!("cannot write {}", path.display()))
+}
+
 pub fn evidence(path: &Path) -> Result<Evidence> {
     input::evidence(&read(path)?).with_context(|| path.display().to_string())
 }

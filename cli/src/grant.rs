@@ -1,23 +1,30 @@
 //! `tcx grant`.
 
+mod check;
 mod common;
 mod expiry;
+pub mod export;
 mod images;
 mod list;
 mod network;
 mod pods;
 mod secrets;
-mod show;
+pub mod show;
 mod terms;
+mod values;
 
-use std::io::{self, Write};
+use std::{
+    io::{self, Write},
+    process::ExitCode,
+};
 
 use anyhow::Result;
-use tcx_client::{Deploy, GrantRecord, Identity};
-use tcx_pki::Digest;
+use tcx_client::{Deploy, GrantRecord, Login};
+use tcx_pki::{Digest, Power};
 use tcx_policy::{ContainerRequest, Plan, Terms, capabilities, secrets::Values};
 
-use self::{common::Common, expiry::Expiry, terms::Request};
+pub use self::expiry::Expiry;
+use self::{common::Common, terms::Request};
 
 #[derive(clap::Args)]
 #[command(
@@ -50,6 +57,13 @@ enum Action {
         #[arg(long)]
         json: bool,
     },
+    /// Print what customers and clients should expect of grants, for `tcx grant check` and `tcx verify`
+    Export {
+        #[arg(required = true, value_name = "ID")]
+        ids: Vec<String>,
+    },
+    /// List every way in which pods differ from their grants, offline and with no identity
+    Check(check::Command),
     /// Give a grant another expiry; its id stays
     Renew {
         id: String,
@@ -76,29 +90,44 @@ enum Action {
     },
 }
 
-pub async fn run(command: Command, identity: &Identity) -> Result<()> {
-    let deploy = identity.deploy().await?;
-    let print = |id: Digest| Ok(writeln!(io::stdout(), "{id}")?);
+pub async fn run(command: Command, login: impl Fn() -> tcx_pki::Result<Login>) -> Result<ExitCode> {
+    let connect = async || {
+        let login = login()?.with(Power::Grant)?;
+        login.deploy().await.map(|deploy| (login, deploy))
+    };
+    let print = |id: Digest| writeln!(io::stdout(), "{id}");
     match command.action {
-        None if command.pods.is_given() => pods::run(&command.pods, &command.common, identity, &deploy).await,
         None => {
-            print(make(&command.request, &command.network, &command.common, None, identity, &deploy).await?)
+            let (login, deploy) = connect().await?;
+            match command.pods.is_given() {
+                true => pods::run(&command.pods, &command.common, &login, &deploy).await?,
+                false => print(
+                    make(&command.request, &command.network, &command.common, None, &login, &deploy).await?,
+                )?,
+            }
         }
         Some(Action::Replace { id, request, network, common }) => {
-            print(make(&request, &network, &common, Some(&id), identity, &deploy).await?)
+            let (login, deploy) = connect().await?;
+            print(make(&request, &network, &common, Some(&id), &login, &deploy).await?)?
         }
-        Some(Action::Show { id, json }) => show::run(&id, json, &deploy).await,
-        Some(Action::Ls(command)) => list::run(&command, &deploy).await,
+        Some(Action::Show { id, json }) => show::run(&id, json, &connect().await?.1).await?,
+        Some(Action::Ls(command)) => list::run(&command, &connect().await?.1).await?,
+        Some(Action::Export { ids }) => {
+            io::stdout().write_all(&export::text(&ids, &connect().await?.1).await?)?
+        }
+        Some(Action::Check(command)) => return check::run(&command),
         Some(Action::Renew { id, expires }) => {
-            print(identity.renew_grant(&deploy, &id, expires.at(deploy.now().await?)).await?)
+            let (login, deploy) = connect().await?;
+            print(login.renew_grant(&deploy, &id, expires.at(deploy.now().await?)).await?)?
         }
         Some(Action::Revoke { ids }) => {
+            let (_, deploy) = connect().await?;
             for id in ids {
                 print(deploy.revoke_grant(&id).await?)?;
             }
-            Ok(())
         }
     }
+    Ok(ExitCode::SUCCESS)
 }
 
 async fn make(
@@ -106,12 +135,13 @@ async fn make(
     network: &network::Options,
     common: &Common,
     replaces: Option<&str>,
-    identity: &Identity,
+    identity: &Login,
     deploy: &Deploy,
 ) -> Result<Digest> {
     let (location, network) = (request.location()?, network.terms()?);
     let image = identity.own_image(tcx_image::read_manifest(location).await?, location.to_string())?;
-    let terms = Terms { containers: vec![request.container(image.id)?], network, ..common.terms(identity) };
+    let terms =
+        Terms { containers: vec![request.container(image.id)?], network, ..common.terms(identity) }.settled();
     for container in &terms.containers {
         let shares = container.shares.keys().map(|path| (path.clone(), false)).collect();
         let (request, values) = (
@@ -136,7 +166,8 @@ async fn make(
     common::warn_if_exposed(deploy, now).await?;
     crate::secret::warn_of_unset(&terms, deploy).await?;
     crate::volume::warn_of_absent(&terms, deploy).await?;
-    let id = identity.put_grant(deploy, &terms, expires, &[image], replaces).await?;
+    let id = identity.put_grant(deploy, &terms, expires, std::slice::from_ref(&image), replaces).await?;
+    export::keep_origin(image.id, tcx_image::read_origin(location, image.key()).await, deploy).await;
 
     let mut others =
         known.iter().filter(|record| record.policy.id() != id && record.policy.terms().pod.is_none());

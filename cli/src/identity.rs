@@ -8,6 +8,7 @@ use std::{
 use anyhow::Result;
 use serde_json::json;
 use tcx_client::Identity;
+use tcx_layer::OwnerSecret;
 use tcx_pki::Role;
 
 use crate::domain::note_one_machine;
@@ -43,7 +44,7 @@ pub async fn enrol(token: String, home: &Path) -> Result<()> {
 
 pub async fn run(command: Command, home: &Path) -> Result<()> {
     match command {
-        Command::Show { json } => return show(&Identity::load(home)?, json),
+        Command::Show { json } => return show(&crate::credential::login(home)?.into_identity(), json),
         Command::Renew => drop(Identity::renew(home).await?),
         Command::Rotate => {
             Identity::rotate(home).await?;
@@ -52,7 +53,7 @@ pub async fn run(command: Command, home: &Path) -> Result<()> {
                 home.display()
             );
             eprintln!(
-                "If someone else had that key: check `tcx audit` and `tcx grant ls`, seal and grant your images again, and restart your containers, which still obey it."
+                "If someone else had that key: check `tcx audit` and `tcx grant ls`, revoke each of `tcx credential ls`, seal and grant your images again, and restart your containers, which still obey it."
             );
         }
     }
@@ -62,15 +63,21 @@ pub async fn run(command: Command, home: &Path) -> Result<()> {
 fn show(Identity { name, credential, secret, deploy_address, .. }: &Identity, as_json: bool) -> Result<()> {
     let own = credential.domain.verify_undated(&credential.chain, Role::Owner)?;
     let (domain, key, epoch, expires) =
-        (credential.domain.id(), own.key.id(), secret.epoch, own.validity.until);
+        (credential.domain.id(), own.key.id(), secret.epoch & !OwnerSecret::DELEGATED, own.validity.until);
     note_one_machine(&credential.domain);
     let text = if as_json {
         let expires = expires.to_string();
-        let data = json!({"owner": name, "domain": domain, "address": deploy_address, "key": key, "epoch": epoch, "expires": expires});
+        let mut data = json!({"owner": name, "domain": domain, "address": deploy_address, "key": key, "epoch": epoch, "expires": expires});
+        own.scope
+            .iter()
+            .for_each(|scope| data["credential"] = json!({"name": scope.name, "allow": scope.listed()}));
         format!("{data:#}")
     } else {
+        let scope =
+            own.scope.map(|scope| format!("\ncredential\t{}\nallows\t{}", scope.name, scope.listed()));
+        let scope = scope.unwrap_or_default();
         format!(
-            "owner\t{name}\ndomain\t{domain}\naddress\t{deploy_address}\nkey\t{key}\nepoch\t{epoch}\nexpires\t{expires}"
+            "owner\t{name}\ndomain\t{domain}\naddress\t{deploy_address}\nkey\t{key}\nepoch\t{epoch}\nexpires\t{expires}{scope}"
         )
     };
     Ok(writeln!(io::stdout(), "{text}")?)

@@ -1,11 +1,11 @@
 //! `tcx image`: sealing.
 
-use std::{sync::Arc, time::Duration};
+use std::{path::PathBuf, sync::Arc, time::Duration};
 
-use anyhow::Result;
+use anyhow::{Context, Result, ensure};
 use indicatif::{ProgressBar, ProgressStyle};
 use tcx_client::Identity;
-use tcx_image::{Location, Progress, Public, Sealed, Sealer, Stage};
+use tcx_image::{Location, Progress, Public, Sealed, SealedDirectory, Sealer, Stage};
 
 const LOCATIONS: &str = "\
 Images are named as in skopeo:
@@ -19,7 +19,16 @@ Images are named as in skopeo:
 pub enum Command {
     /// Encrypt and sign an image, and print the sealed image's id
     #[command(after_help = LOCATIONS)]
-    Seal(Seal),
+    Seal(Box<Seal>),
+    /// Encrypt and sign a directory, such as a model, for `tcx image seal --mount`
+    #[command(after_help = LOCATIONS)]
+    SealDir {
+        /// Links in it are followed. Its files become root's, and readable by all in the container
+        directory: PathBuf,
+        /// Where to put it
+        #[arg(value_name = "DEST")]
+        destination: Location,
+    },
 }
 
 #[derive(clap::Args)]
@@ -36,14 +45,48 @@ pub struct Seal {
     /// Leave the lowest N layers readable by the host
     #[arg(long, value_name = "N", conflicts_with = "public_base")]
     public_layers: Option<usize>,
+    /// Mount a directory from `tcx image seal-dir` read-only at PATH. It is not sealed or pushed again
+    #[arg(long, value_name = "PATH=DIRECTORY", value_parser = mount)]
+    mount: Vec<(String, Location)>,
+}
+
+fn mount(text: &str) -> Result<(String, Location)> {
+    let (path, location) =
+        text.split_once('=').context("write PATH=DIRECTORY, as in /model=registry.example/model")?;
+    let path = path.trim_end_matches('/');
+    tcx_policy::check_mount_point("a directory", path)?;
+    ensure!(
+        !location.starts_with(['/', '.']),
+        "seal {location} with `tcx image seal-dir` first, and name the result"
+    );
+    Ok((path.into(), location.parse()?))
+}
+
+impl Seal {
+    async fn run(self, identity: &Identity) -> Result<(Location, Sealed)> {
+        let Self { source, destination, public_base, public_layers, mount } = self;
+        let public = public_base.map_or(Public::Layers(public_layers.unwrap_or(0)), Public::Base);
+        let mut mounts = Vec::new();
+        for (path, location) in mount {
+            let directory = SealedDirectory::find(&location).await?;
+            let own = identity.own_image(directory.manifest.clone(), location.to_string())?;
+            mounts.push(directory.at(&path, own.key())?);
+        }
+        let seal = async |sealer: Sealer| sealer.seal_mounting(&source, &destination, public, mounts).await;
+        with_sealer(identity, seal).await.map(|sealed| (destination, sealed))
+    }
 }
 
 pub async fn run(command: Command, identity: &Identity) -> Result<()> {
-    let Command::Seal(Seal { source, destination, public_base, public_layers }) = command;
-    let public = public_base.map_or(Public::Layers(public_layers.unwrap_or(0)), Public::Base);
-
-    let Sealed { id, outer, layers, public, skipped } =
-        with_sealer(identity, async |sealer| sealer.seal(&source, &destination, public).await).await?;
+    let (destination, Sealed { id, outer, layers, public, skipped }) = match command {
+        Command::Seal(seal) => seal.run(identity).await?,
+        Command::SealDir { directory, destination } => {
+            let sealed =
+                with_sealer(identity, async |sealer| sealer.seal_directory(&directory, &destination).await)
+                    .await?;
+            (destination, sealed)
+        }
+    };
     eprintln!("Sealed {destination} (sha256:{outer})");
     eprintln!(
         "Layers: {} encrypted, {public} public; {} written, {skipped} already there",

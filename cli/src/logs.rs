@@ -9,7 +9,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use tcx_client::Identity;
+use tcx_client::Login;
 
 use crate::console::{Choice, Console};
 
@@ -35,7 +35,7 @@ pub struct Command {
     choice: Choice,
 }
 
-pub async fn run(command: &Command, identity: tcx_pki::Result<Identity>) -> Result<ExitCode> {
+pub async fn run(command: &Command, login: tcx_pki::Result<Login>) -> Result<ExitCode> {
     let source = &command.source;
     let is_file = command.running || (!command.follow && source.exists() && !source.is_dir());
     let Some(name) = source.to_str().filter(|_| !is_file && !is_written_as_a_path(source)) else {
@@ -43,9 +43,10 @@ pub async fn run(command: &Command, identity: tcx_pki::Result<Identity>) -> Resu
             !command.follow,
             "--follow is for a container or a pod; the host's log is read to its end anyway"
         );
-        return sealed::run(command, &identity?);
+        return sealed::run(command, &login?);
     };
-    let open = async { Console::open(&name.parse()?, identity, &command.choice).await };
+    let open =
+        async { Console::open(&name.parse()?, login.map(Login::into_identity), &command.choice).await };
     let console = match command.follow {
         true => open.await?,
         false => {

@@ -8,6 +8,7 @@ mod checklist;
 mod collateral;
 mod console;
 mod cp;
+mod credential;
 mod doctor;
 mod domain;
 mod examples;
@@ -39,7 +40,8 @@ use std::{env, io, path::PathBuf, process::ExitCode};
 
 use anyhow::Result;
 use clap::{Parser, Subcommand};
-use tcx_client::Identity;
+use tcx_client::Login;
+use tcx_pki::Power;
 
 use crate::examples::EXAMPLES;
 
@@ -71,7 +73,10 @@ enum Command {
     /// Your key and your certificate
     #[command(subcommand)]
     Identity(identity::Command),
-    /// Seal images
+    /// Further credentials of yours, for CI and for people, each with only some of your powers
+    #[command(subcommand)]
+    Credential(credential::Command),
+    /// Seal images, and directories
     #[command(subcommand)]
     Image(image::Command),
     /// Let hosts run a sealed image, and print the grant's id
@@ -109,8 +114,8 @@ enum Command {
     /// Look at your domain
     #[command(subcommand)]
     Domain(domain::Command),
-    /// Check a saved SEV-SNP report, TDX quote or application's bundle, offline
-    Verify(verify::Command),
+    /// Check a service at its URL, with no enrolment; or offline, a saved report, quote or bundle
+    Verify(Box<verify::Command>),
     /// Compute a firmware's measurement, or a release's reference values
     Measure(measure::Command),
     /// Fetch AMD's or Intel's collateral, and print it as a bundle
@@ -132,15 +137,17 @@ async fn main() -> ExitCode {
 
 async fn run(Arguments { home: chosen_home, command }: Arguments) -> Result<ExitCode> {
     let home = chosen_home.clone().unwrap_or_else(default_home);
-    let identity = || Identity::load(&home);
+    let login = || credential::login(&home);
+    let identity = || login().map(Login::into_identity);
     match command {
         Command::Up(command) => up::up(command, chosen_home)?,
         Command::Down => up::down()?,
         Command::Register(command) => register::run(&command)?,
         Command::Enrol { token } => identity::enrol(token, &home).await?,
         Command::Identity(command) => identity::run(command, &home).await?,
-        Command::Image(command) => image::run(command, &identity()?).await?,
-        Command::Grant(command) => grant::run(*command, &identity()?).await?,
+        Command::Credential(command) => credential::run(command, &login()?).await?,
+        Command::Image(command) => image::run(command, &login()?.with(Power::Seal)?.into_identity()).await?,
+        Command::Grant(command) => return grant::run(*command, login).await,
         Command::Secret(command) => secret::run(command, &identity()?).await?,
         Command::Volume(command) => volume::run(command, &identity()?).await?,
         Command::Host(command) => host::run(command, &home).await?,
@@ -150,12 +157,12 @@ async fn run(Arguments { home: chosen_home, command }: Arguments) -> Result<Exit
         Command::PortForward(command) => port_forward::run(command, identity()).await?,
         Command::Cp(command) => cp::run(command, identity()).await?,
         Command::Top(command) => top::run(command, identity()).await?,
-        Command::Logs(command) => return logs::run(&command, identity()).await,
+        Command::Logs(command) => return logs::run(&command, login()).await,
         Command::Channels(command) => channels::list(command, identity()).await?,
         Command::Names(command) => channels::names(command, &identity()?).await?,
         Command::Audit(command) => audit::run(command, &identity()?).await?,
         Command::Domain(command) => domain::run(command, &identity()?).await?,
-        Command::Verify(command) => return verify::run(&command, identity),
+        Command::Verify(command) => return verify::run(&command, identity).await,
         Command::Measure(command) => measure::run(&command)?,
         Command::Collateral(command) => collateral::run(command).await?,
         Command::Doctor(command) => return doctor::run(&command),

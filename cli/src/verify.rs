@@ -1,6 +1,9 @@
-//! `tcx verify`: a saved report or quote, offline.
+//! `tcx verify`: a saved report or quote, offline. Its modules check a bundle, and a service.
 
 mod bundle;
+mod fetch;
+mod powers;
+mod service;
 
 use std::{
     fs,
@@ -30,8 +33,8 @@ const TDX: &str = "TDX";
 #[derive(clap::Args)]
 pub struct Command {
     /// An SEV-SNP report or a TDX quote, raw, in hex or in base64; or a bundle from a container's socket; - for standard input
-    #[arg(long, value_name = "FILE")]
-    evidence: PathBuf,
+    #[arg(long, value_name = "FILE", required_unless_present = "url", conflicts_with = "service")]
+    evidence: Option<PathBuf>,
     /// AMD's certificates and CRL, in PEM or DER: files, or a directory
     #[arg(long, value_name = "PATH", num_args = 1..)]
     certs: Vec<PathBuf>,
@@ -73,6 +76,8 @@ pub struct Command {
 
     #[command(flatten)]
     bundle: bundle::Options,
+    #[command(flatten)]
+    service: service::Options,
 }
 
 impl Command {
@@ -104,8 +109,9 @@ impl Command {
     }
 }
 
-pub fn run(command: &Command, identity: impl Fn() -> tcx_pki::Result<Identity>) -> Result<ExitCode> {
-    let file = files::read(&command.evidence);
+pub async fn run(command: &Command, identity: impl Fn() -> tcx_pki::Result<Identity>) -> Result<ExitCode> {
+    let Some(path) = &command.evidence else { return service::run(command).await };
+    let file = files::read(path);
     let text = file.as_deref().map(|file| file.strip_prefix(BOM).unwrap_or(file).trim_ascii_start());
     if let Ok(json @ [b'{', ..]) = text {
         let statement = Statement::parse(json)
@@ -116,7 +122,7 @@ pub fn run(command: &Command, identity: impl Fn() -> tcx_pki::Result<Identity>) 
     ensure!(
         command.bundle == bundle::Options::default(),
         "--domain, --owner, --grant and --image are for an application's bundle, and {} is none; check how it was saved",
-        command.evidence.display()
+        path.display()
     );
     let mut acceptance = Acceptance {
         allow_debug: command.allow_debug,
@@ -129,8 +135,9 @@ pub fn run(command: &Command, identity: impl Fn() -> tcx_pki::Result<Identity>) 
         ..Acceptance::for_inspection()
     };
     command.floor.iter().for_each(|floor| floor.set_in(&mut acceptance.floors));
-    let evidence =
-        file.and_then(|file| gather(command, &file)).inspect_err(|error| print_unreadable(command, error))?;
+    let evidence = file
+        .and_then(|file| gather(command, path, &file))
+        .inspect_err(|error| print_unreadable(command, error))?;
     let mut appraisal =
         acceptance.appraise(&evidence, command.at.unwrap_or_else(|| SystemTime::now().into()));
     if let Some(claims) = appraisal.claims.clone() {
@@ -183,8 +190,8 @@ fn print_unreadable(command: &Command, error: &anyhow::Error) {
     }
 }
 
-fn gather(command: &Command, file: &[u8]) -> Result<Evidence> {
-    let mut evidence = input::evidence(file).with_context(|| command.evidence.display().to_string())?;
+fn gather(command: &Command, path: &Path, file: &[u8]) -> Result<Evidence> {
+    let mut evidence = input::evidence(file).with_context(|| path.display().to_string())?;
     for path in &command.certs {
         add_certificates(&mut evidence, path)?;
     }

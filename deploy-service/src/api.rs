@@ -1,22 +1,16 @@
 //! The service on the network.
 
+mod calls;
+
 use std::{sync::Arc, time::Duration};
 
 use tcx_daemon::metrics::outcome;
-use tcx_pki::{Code, Digest, Peer, Refusal, Result, Role, refusal};
+use tcx_pki::{Code, Peer, Power, Refusal, Result, Role, refusal};
 use tcx_proto::{
     Reply,
-    common::{BindRequest, Binding, Chain, Empty, Nonce, Signed, Version, selector::Stored},
     deploy::{
-        Announcement, AuditPage, AuditRequest, Delivery, DeliveryRequest, EnrolRequest, Enrolment, GrantId,
-        GrantList, Holders, HostList, HostStates, HostStatesRequest, Item, ListGrantsRequest, NameQuery,
-        Needs, PutGrantRequest, ReissueRequest, RootVmRequest, SecretId, SecretList, Volume, VolumeList,
-        VolumeName, VolumeSize,
-        deploy_server::{Deploy, DeployServer},
-        directory_server::{Directory, DirectoryServer},
-        members_server::{Members, MembersServer},
-        oversight_server::{Oversight, OversightServer},
-        vault_server::{Vault, VaultServer},
+        deploy_server::DeployServer, directory_server::DirectoryServer, members_server::MembersServer,
+        oversight_server::OversightServer, vault_server::VaultServer, warrants_server::WarrantsServer,
     },
     reply,
 };
@@ -96,8 +90,18 @@ impl Service {
         }
     }
 
-    /// The peer, which must have `role`. A connection can outlive its certificate.
+    /// The peer, which must have `role`, and is no owner's limited credential.
     pub(crate) fn caller<'a>(&self, session: &'a Session, role: Role) -> Result<&'a Peer> {
+        self.member(session, role).and_then(|peer| peer.require_unlimited().map(|()| peer))
+    }
+
+    /// An owner, or a credential of its that has `power`.
+    pub(crate) fn owner_with<'a>(&self, session: &'a Session, power: Power) -> Result<&'a Peer> {
+        self.member(session, Role::Owner).and_then(|peer| peer.require(power).map(|()| peer))
+    }
+
+    /// With any credential. A connection can outlive its certificate.
+    pub(crate) fn member<'a>(&self, session: &'a Session, role: Role) -> Result<&'a Peer> {
         let peer = session.require(role)?;
         peer.valid_at(self.now()).map(|()| peer)
     }
@@ -113,7 +117,8 @@ struct Api {
 impl Api {
     fn server(self, max_request: usize) -> impl Server {
         let api = Arc::new(self);
-        either(
+        let warrants = WarrantsServer::from_arc(api.clone()).max_decoding_message_size(MAX_RELAYED);
+        let rest = either(
             DirectoryServer::from_arc(api.clone()).max_decoding_message_size(MAX_RELAYED),
             either(
                 OversightServer::from_arc(api.clone()).max_decoding_message_size(MAX_RELAYED),
@@ -125,7 +130,8 @@ impl Api {
                     ),
                 ),
             ),
-        )
+        );
+        either(warrants, rest)
     }
 
     /// For a caller whose certificate, if it has one, has not been retired.
@@ -163,183 +169,5 @@ impl Api {
         reply(answer.map_err(|refusal| {
             if admitted.is_ok() { refusal } else { Refusal::new(Code::Unavailable, refusal.message) }
         }))
-    }
-}
-
-fn grant_id(id: Digest) -> GrantId {
-    GrantId { id: id.to_string() }
-}
-
-#[tonic::async_trait]
-impl Deploy for Api {
-    async fn hello(&self, request: Request<Version>) -> Reply<Version> {
-        reply(request.get_ref().agree())
-    }
-
-    async fn time(&self, request: Request<Nonce>) -> Reply<Signed> {
-        self.run("time", request, |service, _, Nonce { nonce }| service.signed_time(&nonce)).await
-    }
-
-    async fn references(&self, request: Request<Empty>) -> Reply<Signed> {
-        self.run("references", request, |service, _, _| service.signed_references()).await
-    }
-
-    async fn root_vms(&self, request: Request<Empty>) -> Reply<Signed> {
-        self.run("root_vms", request, |service, _, _| service.signed_root_vms()).await
-    }
-
-    async fn enrol(&self, request: Request<EnrolRequest>) -> Reply<Enrolment> {
-        self.run("enrol", request, Service::enrol).await
-    }
-
-    async fn attest_root_vm(&self, request: Request<RootVmRequest>) -> Reply<Chain> {
-        self.run("attest_root_vm", request, |service, session, request| {
-            Ok(Chain { certificates: service.attest_root_vm(session, request)? })
-        })
-        .await
-    }
-
-    async fn bind(&self, request: Request<BindRequest>) -> Reply<Binding> {
-        self.run("bind", request, Service::bind).await
-    }
-
-    async fn bind_again(&self, request: Request<BindRequest>) -> Reply<Binding> {
-        self.run("bind_again", request, Service::bind_again).await
-    }
-
-    async fn foresee(&self, request: Request<Stored>) -> Reply<Needs> {
-        self.run("foresee", request, Service::foresee).await
-    }
-
-    async fn announce(&self, request: Request<Announcement>) -> Reply<Empty> {
-        self.run("announce", request, |service, session, announcement| {
-            service.announce(session, announcement).map(|()| Empty {})
-        })
-        .await
-    }
-
-    async fn put_grant(&self, request: Request<PutGrantRequest>) -> Reply<GrantId> {
-        self.run("put_grant", request, |service, session, grant| {
-            service.put_grant(session, grant).map(grant_id)
-        })
-        .await
-    }
-
-    async fn renew_grant(&self, request: Request<Signed>) -> Reply<GrantId> {
-        self.run("renew_grant", request, |service, session, grant| {
-            service.renew_grant(session, &grant.envelope).map(grant_id)
-        })
-        .await
-    }
-
-    async fn revoke_grant(&self, request: Request<GrantId>) -> Reply<GrantId> {
-        self.run("revoke_grant", request, |service, session, grant| {
-            service.revoke_grant(session, &grant.id).map(grant_id)
-        })
-        .await
-    }
-
-    async fn list_grants(&self, request: Request<ListGrantsRequest>) -> Reply<GrantList> {
-        self.run("list_grants", request, |service, session, request| service.list_grants(session, &request))
-            .await
-    }
-
-    async fn list_hosts(&self, request: Request<Empty>) -> Reply<HostList> {
-        self.run("list_hosts", request, |service, session, _| service.reachable_hosts(session)).await
-    }
-}
-
-#[tonic::async_trait]
-impl Directory for Api {
-    async fn root_vms(&self, request: Request<Empty>) -> Reply<Signed> {
-        Deploy::root_vms(self, request).await
-    }
-
-    async fn register(&self, request: Request<Signed>) -> Reply<Empty> {
-        self.run("register", request, |service, session, signed| {
-            service.register(session, signed.envelope).map(|()| Empty {})
-        })
-        .await
-    }
-
-    async fn look_up(&self, request: Request<NameQuery>) -> Reply<Holders> {
-        self.run("look_up", request, Service::look_up).await
-    }
-
-    async fn references(&self, request: Request<Empty>) -> Reply<Signed> {
-        Deploy::references(self, request).await
-    }
-
-    async fn deliver(&self, request: Request<DeliveryRequest>) -> Reply<Delivery> {
-        self.run("deliver", request, Service::deliver).await
-    }
-
-    async fn use_volume(&self, request: Request<DeliveryRequest>) -> Reply<Delivery> {
-        self.run("use_volume", request, Service::use_volume).await
-    }
-}
-
-#[tonic::async_trait]
-impl Vault for Api {
-    async fn put_secret(&self, request: Request<Item>) -> Reply<Empty> {
-        self.run("put_secret", request, |service, session, item| {
-            service.put_secret(session, item).map(|()| Empty {})
-        })
-        .await
-    }
-
-    async fn list_secrets(&self, request: Request<Empty>) -> Reply<SecretList> {
-        self.run("list_secrets", request, |service, session, _| service.list_secrets(session)).await
-    }
-
-    async fn remove_secret(&self, request: Request<SecretId>) -> Reply<Empty> {
-        self.run("remove_secret", request, |service, session, id| {
-            service.remove_secret(session, id).map(|()| Empty {})
-        })
-        .await
-    }
-
-    async fn create_volume(&self, request: Request<VolumeSize>) -> Reply<Volume> {
-        self.run("create_volume", request, Service::create_volume).await
-    }
-
-    async fn list_volumes(&self, request: Request<Empty>) -> Reply<VolumeList> {
-        self.run("list_volumes", request, |service, session, _| service.list_volumes(session)).await
-    }
-
-    async fn resize_volume(&self, request: Request<VolumeSize>) -> Reply<Volume> {
-        self.run("resize_volume", request, Service::resize_volume).await
-    }
-
-    async fn accept_rollback(&self, request: Request<VolumeName>) -> Reply<Volume> {
-        self.run("accept_rollback", request, |service, session, volume| {
-            service.accept_rollback(session, &volume.name)
-        })
-        .await
-    }
-
-    async fn remove_volume(&self, request: Request<VolumeName>) -> Reply<Volume> {
-        self.run("remove_volume", request, |service, session, volume| {
-            service.remove_volume(session, &volume.name)
-        })
-        .await
-    }
-}
-
-#[tonic::async_trait]
-impl Oversight for Api {
-    async fn audit(&self, request: Request<AuditRequest>) -> Reply<AuditPage> {
-        self.run("audit", request, Service::audit_for_owner).await
-    }
-
-    async fn hosts(&self, request: Request<HostStatesRequest>) -> Reply<HostStates> {
-        self.run("hosts", request, Service::hosts_for_owner).await
-    }
-}
-
-#[tonic::async_trait]
-impl Members for Api {
-    async fn reissue(&self, request: Request<ReissueRequest>) -> Reply<Enrolment> {
-        self.run_for_any("reissue", request, Service::reissue).await
     }
 }

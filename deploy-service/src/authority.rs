@@ -17,7 +17,7 @@ const PLACE: &str = "certificate authority";
 
 const DAY: Duration = Duration::from_secs(24 * 3600);
 const AUTHORITY_LIFETIME: Duration = DAY.saturating_mul(30 * 365);
-const MEMBER_LIFETIME: Duration = DAY.saturating_mul(10 * 365);
+pub(crate) const MEMBER_LIFETIME: Duration = DAY.saturating_mul(10 * 365);
 
 #[derive(Clone)]
 pub(crate) struct Authority {

@@ -16,7 +16,7 @@ use tcx_proto::{
         BindRequest, Binding, Selector,
         selector::{Choice, KeptDisk, Stored},
     },
-    deploy::Needs,
+    deploy::{Location, Needs},
     required,
 };
 use tcx_transport::Session;
@@ -80,6 +80,24 @@ impl Service {
         Ok(Needs { volumes: volumes.try_into().unwrap_or(u32::MAX) })
     }
 
+    /// It is not audited either. A grant that cannot be used is known all the same, so that a bind says why.
+    pub(crate) fn locate(&self, session: &Session, stored: Stored) -> Result<Location> {
+        let host = &self.caller(session, Role::Host)?.subject.name;
+        let policy = self.transact(|tables| {
+            standing(tables.host(host)?)?;
+            if stored.grant.is_empty() {
+                return Ok(self.choose_stored(tables, &stored, host).ok().map(|chosen| chosen.policy));
+            }
+            let row = named_grant(tables, None, &stored.grant)?;
+            row.map(|row| Policy::open(self.domain(), &self.envelope(&row)?)).transpose()
+        })?;
+        let pinned = policy.as_ref().filter(|policy| policy.terms().network.verifiable);
+        Ok(Location {
+            is_known: policy.is_some(),
+            pinned_grant: pinned.map(|own| own.id().0.into()).unwrap_or_default(),
+        })
+    }
+
     fn bind_for(&self, root_vm: &Peer, request: BindRequest, is_repeated: bool) -> Result<Binding> {
         let nonce = fixed(&request.nonce, "the nonce")?;
         let attestation = required(request.attestation, "evidence")?.try_into()?;
@@ -114,13 +132,8 @@ impl Service {
                 Choice::Stored(stored) => self.choose_stored(tables, &stored, &host.name)?,
                 Choice::OneOff(envelope) => self.choose_one_off(tables, envelope, &host.name)?,
             };
-            let grant = chosen.policy.id();
-            require!(
-                vm.pinned_grant.is_none_or(|pinned| pinned == grant),
-                NotGranted,
-                "the VM was launched for another grant than {}",
-                grant.short()
-            );
+            let resumes_disk = selector.kept_disk.as_ref().is_some_and(|disk| !disk.closed_by.is_empty());
+            chosen.policy.require_launch(chosen.mode, vm.pinned_grant, resumes_disk)?;
             note_host(tables, &host.name, |status| status.agent = Some(vm.measurement))?;
             let binding = self.release(tables, &vm, nonce, host.name, chosen, selector.kept_disk)?;
             tables.put_answer(key, &self.master.seal(&place, &binding.encode_to_vec()), now, oldest)?;
@@ -189,6 +202,7 @@ impl Service {
 
     fn choose_one_off(&self, tables: &dyn Tables, envelope: Vec<u8>, host: &Name) -> Result<Chosen> {
         let policy = Policy::open(self.domain(), &envelope)?;
+        policy.signer().require_unlimited()?;
         self.require_unretired(tables, policy.signer())?;
         let owner = &policy.terms().owner;
         let is_local = *owner == host.host_owner()?;

@@ -99,7 +99,7 @@ impl Service {
     }
 
     pub(crate) fn reachable_hosts(&self, session: &Session) -> Result<HostList> {
-        self.caller(session, Role::Owner)?;
+        self.member(session, Role::Owner)?;
         let hosts = self.hosts()?.into_iter().filter(|host| !host.revoked && !host.address.is_empty());
         Ok(HostList {
             hosts: hosts

@@ -1,7 +1,9 @@
 //! An owner's grants, and their images' keys.
 
+use std::collections::BTreeSet;
+
 use tcx_layer::Manifest;
-use tcx_pki::{Digest, Name, Result, Role, Secret, refusal, require};
+use tcx_pki::{Digest, Name, Peer, Power, Result, Secret, refusal, require};
 use tcx_policy::{Policy, check_id_prefix};
 use tcx_proto::{
     deploy::{GrantList, ListGrantsRequest, PutGrantRequest, grant_list, put_grant_request},
@@ -11,6 +13,7 @@ use tcx_transport::Session;
 
 use crate::{
     Service,
+    credentials::require_unrevoked,
     store::{GrantFilter, GrantRow, GrantedImage, Tables},
 };
 
@@ -21,18 +24,19 @@ const MAX_REFERENCE: usize = 1024;
 impl Service {
     /// Granting the same terms again reinstates them.
     pub(crate) fn put_grant(&self, session: &Session, request: PutGrantRequest) -> Result<Digest> {
-        let (owner, policy) = self.own_policy(session, &request.grant)?;
+        let (caller, policy) = self.own_policy(session, &request.grant)?;
+        let owner = &caller.subject.name;
         require!(
             !policy.is_open(),
             Malformed,
             "an open grant is for one VM of its owner's, and is never kept"
         );
         let id = policy.id();
-        let mut images = request
+        let (mut images, sealers): (Vec<_>, Vec<_>) = request
             .images
             .into_iter()
             .map(|image| self.admit_image(id, owner, image))
-            .collect::<Result<Vec<_>>>()?;
+            .collect::<Result<_>>()?;
         images.sort_by_key(|image| image.id);
         require!(
             images.iter().map(|image| image.id).eq(policy.images()),
@@ -40,24 +44,30 @@ impl Service {
             "the images that came with the grant are not those that it names"
         );
 
-        let key = self.caller(session, Role::Owner)?.key.id();
         self.transact(|tables| {
+            for sealer in &sealers {
+                require_unrevoked(tables, sealer)
+                    .map_err(|e| e.context("seal the image again, as its sealer is not trusted"))?;
+            }
+            self.claim_names(tables, policy.terms())?;
             // A restored database lacks those who enrolled after its backup.
             if !tables.has_owner(owner)? {
-                tables.put_owner(owner, key)?;
+                tables.put_owner(owner, caller.key.id())?;
             }
             if !request.replaces.is_empty() {
                 let old = own_grant(tables, owner, &request.replaces)?;
                 if old.id != id {
-                    self.revoke(tables, old)?;
+                    self.revoke(tables, old, caller)?;
                 }
             }
             let envelope = self.master.seal(&grant_place(id), &request.grant);
+            let (named, expires, via) = (list(&policy.images()), expiry(&policy), caller.via());
+            let sealed = sealed_by(&sealers);
             self.audit(
                 tables,
                 "grant",
                 owner,
-                format!("grant={id} images={} expires={}", list(&policy.images()), expiry(&policy)),
+                format!("grant={id} images={named} expires={expires}{via}{sealed}"),
             )?;
             tables.put_grant(&GrantRow {
                 id,
@@ -73,8 +83,8 @@ impl Service {
     }
 
     pub(crate) fn renew_grant(&self, session: &Session, envelope: &[u8]) -> Result<Digest> {
-        let (owner, policy) = self.own_policy(session, envelope)?;
-        let id = policy.id();
+        let (caller, policy) = self.own_policy(session, envelope)?;
+        let (owner, id) = (&caller.subject.name, policy.id());
         self.transact(|tables| {
             let row = own_grant(tables, owner, &id.to_string())?;
             require!(
@@ -88,18 +98,23 @@ impl Service {
                 changed: self.now(),
                 ..row
             })?;
-            self.audit(tables, "renew", owner, format!("grant={id} expires={}", expiry(&policy)))?;
+            self.audit(
+                tables,
+                "renew",
+                owner,
+                format!("grant={id} expires={}{}", expiry(&policy), caller.via()),
+            )?;
             Ok(id)
         })
     }
 
     pub(crate) fn revoke_grant(&self, session: &Session, id: &str) -> Result<Digest> {
-        let owner = &self.caller(session, Role::Owner)?.subject.name;
-        self.transact(|tables| self.revoke(tables, own_grant(tables, owner, id)?))
+        let caller = self.owner_with(session, Power::Grant)?;
+        self.transact(|tables| self.revoke(tables, own_grant(tables, &caller.subject.name, id)?, caller))
     }
 
     pub(crate) fn list_grants(&self, session: &Session, request: &ListGrantsRequest) -> Result<GrantList> {
-        let owner = Some(&self.caller(session, Role::Owner)?.subject.name);
+        let owner = Some(&self.owner_with(session, Power::Grant)?.subject.name);
         let filter = GrantFilter {
             owner,
             id_prefix: &request.id,
@@ -137,9 +152,9 @@ impl Service {
         Secret::from_slice(&self.master.open(&key_place(row.id, image), sealed)?)
     }
 
-    fn own_policy<'a>(&self, session: &'a Session, envelope: &[u8]) -> Result<(&'a Name, Policy)> {
-        let owner = &self.caller(session, Role::Owner)?.subject.name;
-        let policy = Policy::open(self.domain(), envelope)?;
+    fn own_policy<'a>(&self, session: &'a Session, envelope: &[u8]) -> Result<(&'a Peer, Policy)> {
+        let caller = self.owner_with(session, Power::Grant)?;
+        let (owner, policy) = (&caller.subject.name, Policy::open(self.domain(), envelope)?);
         require!(
             policy.terms().owner == *owner,
             WrongOwner,
@@ -152,7 +167,7 @@ impl Service {
             "the grant would have expired already, at {}; give a later expiry",
             expiry(&policy)
         );
-        Ok((owner, policy))
+        Ok((caller, policy))
     }
 
     fn admit_image(
@@ -160,7 +175,7 @@ impl Service {
         grant: Digest,
         owner: &Name,
         image: put_grant_request::Image,
-    ) -> Result<GrantedImage> {
+    ) -> Result<(GrantedImage, Peer)> {
         let key: Secret = required(image.key, "image key")?.try_into()?;
         let manifest = self.domain().open_undated::<Manifest>(&image.manifest)?;
         let sealer = &manifest.signer.subject.name;
@@ -169,6 +184,7 @@ impl Service {
             WrongOwner,
             "the image was sealed by owner {sealer}, and you are {owner}; only its owner can grant it"
         );
+        manifest.signer.require(Power::Seal)?;
         manifest.open(&key)?;
         require!(
             image.reference.len() <= MAX_REFERENCE,
@@ -176,15 +192,18 @@ impl Service {
             "an image's name may have {MAX_REFERENCE} bytes"
         );
         let key = self.master.seal(&key_place(grant, manifest.digest), key.expose());
-        Ok(GrantedImage { id: manifest.digest, reference: image.reference, key: Some(key) })
+        Ok((
+            GrantedImage { id: manifest.digest, reference: image.reference, key: Some(key) },
+            manifest.signer,
+        ))
     }
 
-    fn revoke(&self, tables: &dyn Tables, mut row: GrantRow) -> Result<Digest> {
+    fn revoke(&self, tables: &dyn Tables, mut row: GrantRow, caller: &Peer) -> Result<Digest> {
         if !row.revoked {
             (row.revoked, row.changed) = (true, self.now());
             row.images.iter_mut().for_each(|image| image.key = None);
             tables.put_grant(&row)?;
-            self.audit(tables, "revoke", &row.owner, format!("grant={}", row.id))?;
+            self.audit(tables, "revoke", &row.owner, format!("grant={}{}", row.id, caller.via()))?;
         }
         Ok(row.id)
     }
@@ -209,6 +228,13 @@ pub(crate) fn list(ids: &[Digest]) -> String {
 
 pub(crate) fn expiry(policy: &Policy) -> String {
     policy.expires().map_or_else(|| "never".into(), |time| time.to_string())
+}
+
+/// For the end of an audit event.
+fn sealed_by(sealers: &[Peer]) -> String {
+    let names: BTreeSet<_> =
+        sealers.iter().flat_map(|sealer| &sealer.scope).map(|scope| scope.name.as_str()).collect();
+    if names.is_empty() { String::new() } else { format!(" sealed-by={}", Vec::from_iter(names).join(",")) }
 }
 
 fn grant_place(grant: Digest) -> String {

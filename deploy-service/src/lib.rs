@@ -4,10 +4,12 @@
 //! the operator's commands, which are other processes, take effect at once.
 #![forbid(unsafe_code)]
 
+mod acme;
 mod api;
 mod authority;
 mod backup;
 mod bind;
+mod credentials;
 mod dry_run;
 mod enrol;
 mod grants;
@@ -17,12 +19,14 @@ mod master;
 mod monitor;
 mod names;
 mod operator;
+mod origins;
 mod oversight;
 mod pace;
 mod reissue;
 mod root_vms;
 mod rotation;
 mod secrets;
+mod served;
 pub mod store;
 mod volumes;
 
@@ -37,6 +41,7 @@ use tcx_daemon::metrics::Counters;
 use tcx_evidence::Acceptance;
 use tcx_pki::{Domain, Result, Time, refusal, require};
 
+pub use acme::AcmeServer;
 pub use dry_run::{Effect, Rules};
 pub use master::MasterKey;
 pub use rotation::AuthorityState;
@@ -87,6 +92,7 @@ pub struct Service {
     authority: Arc<RwLock<(Vec<u8>, Arc<Authority>)>>,
     clock: Clock,
     calls: Arc<Counters>,
+    acme: Option<Arc<acme::Acme>>,
     pub lifetimes: Lifetimes,
     pub calls_per_second: NonZeroU32,
 }
@@ -147,7 +153,17 @@ impl Service {
         let (domain, calls, lifetimes) =
             (authority.service.domain.clone(), Arc::default(), Lifetimes::default());
         let authority = Arc::new(RwLock::new((sealed, Arc::new(authority))));
-        Self { store, master, domain, authority, clock, calls, lifetimes, calls_per_second: CALLS_PER_SECOND }
+        Self {
+            store,
+            master,
+            domain,
+            authority,
+            clock,
+            calls,
+            acme: None,
+            lifetimes,
+            calls_per_second: CALLS_PER_SECOND,
+        }
     }
 
     pub fn domain(&self) -> &Domain {

@@ -110,9 +110,10 @@ pub(crate) fn note_host(
 fn is_about(Event { kind, actor, detail, .. }: &Event, owner: &Name) -> bool {
     let named = || detail.split(' ').find_map(|word| word.strip_prefix("owner="));
     match kind.as_str() {
-        "grant" | "renew" | "revoke" | "secret-set" | "secret-removed" => actor == owner.as_str(),
+        "grant" | "renew" | "revoke" | "secret-set" | "secret-removed" | "credential"
+        | "credential-revoked" | "console" => actor == owner.as_str(),
         "enrol" | "reissue" => actor == owner.as_str() && detail.starts_with("owner "),
-        "bind" | "deliver" | "owner-key" => named() == Some(owner.as_str()),
+        "bind" | "deliver" | "owner-key" | "tls-order" => named() == Some(owner.as_str()),
         // What came between a backup and its restore is missing from everyone's log.
         "restore" => true,
         _ => kind.starts_with("volume-") && named() == Some(owner.as_str()),

@@ -4,7 +4,9 @@ use tcx_pki::{Digest, Name, Peer, PublicKey, Result, Role, Token, encoding::fixe
 use tcx_proto::deploy::{Enrolment, ReissueRequest};
 use tcx_transport::Session;
 
-use crate::{Service, backup::require_confirmed, enrol::standing, store::Tables};
+use crate::{
+    Service, backup::require_confirmed, credentials::require_unrevoked, enrol::standing, store::Tables,
+};
 
 /// Each VM of the owner's is told all of them.
 const MAX_RETIRED_KEYS: usize = 256;
@@ -24,7 +26,9 @@ impl Service {
 
     pub(crate) fn require_unretired(&self, tables: &dyn Tables, peer: &Peer) -> Result<()> {
         require_unreplaced(tables, peer)?;
+        require_unrevoked(tables, peer)?;
         let cure = match peer.subject.role {
+            _ if peer.scope.is_some() => "revoke it, and make another with `tcx credential create`",
             Role::Owner if !peer.subject.name.is_host_owner() => "run `tcx identity renew`",
             _ => "run `tcx-host renew` on the host, and restart its service",
         };

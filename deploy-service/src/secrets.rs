@@ -1,7 +1,7 @@
 //! An owner's secrets, and their delivery to the VMs whose grants name them. No call gives an owner one back.
 
 use tcx_pki::{
-    DeliveryNote, Digest, Document, Envelope, Name, Order, Result, Role, refusal, require,
+    DeliveryNote, Digest, Document, Envelope, Name, Order, Power, Result, Role, refusal, require,
     statements::{Mode, Receipt},
 };
 use tcx_policy::{
@@ -25,7 +25,8 @@ const MAX_DELIVERED: usize = 3 << 20;
 
 impl Service {
     pub(crate) fn put_secret(&self, session: &Session, Item { name, value }: Item) -> Result<()> {
-        let (owner, name) = (&self.caller(session, Role::Owner)?.subject.name, name.parse::<SecretName>()?);
+        let caller = self.owner_with(session, Power::Grant)?;
+        let (owner, name) = (&caller.subject.name, name.parse::<SecretName>()?);
         let value = Zeroizing::new(required(value, "value")?.secret);
         require!(
             value.len() <= MAX_BYTES,
@@ -39,12 +40,12 @@ impl Service {
                 OverQuota,
                 "you have {MAX_SECRETS} secrets; remove some with `tcx secret rm`"
             );
-            self.audit(tables, "secret-set", owner, format!("name={name}"))
+            self.audit(tables, "secret-set", owner, format!("name={name}{}", caller.via()))
         })
     }
 
     pub(crate) fn list_secrets(&self, session: &Session) -> Result<SecretList> {
-        let owner = &self.caller(session, Role::Owner)?.subject.name;
+        let owner = &self.owner_with(session, Power::Grant)?.subject.name;
         let names = self.transact(|tables| tables.secret_names(owner))?.into_iter();
         let entry = |(name, changed): (SecretName, tcx_pki::Time)| secret_list::Entry {
             name: name.to_string(),

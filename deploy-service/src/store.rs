@@ -72,6 +72,20 @@ pub trait Tables {
     /// In order.
     fn retired_keys(&self, owner: &Name) -> Result<Vec<Digest>>;
 
+    /// The oldest first: all of the owner's, or the one with this key.
+    fn credentials(&self, owner: &Name, key: Option<Digest>) -> Result<Vec<CredentialRow>>;
+    fn put_credential(&self, owner: &Name, row: &CredentialRow) -> Result<()>;
+
+    /// In order of digest, each with its origin.
+    fn origins(&self, owner: &Name, image: Digest) -> Result<Vec<(String, String)>>;
+    fn put_origin(&self, owner: &Name, image: Digest, digest: &str, origin: &str) -> Result<()>;
+
+    fn served_name(&self, name: &str) -> Result<Option<ServedNameRow>>;
+    fn put_served_name(&self, name: &str, row: &ServedNameRow) -> Result<()>;
+    /// It is encrypted.
+    fn acme_key(&self, owner: &Name) -> Result<Option<Vec<u8>>>;
+    fn put_acme_key(&self, owner: &Name, key: &[u8]) -> Result<()>;
+
     /// In order of name.
     fn hosts(&self) -> Result<Vec<HostRow>>;
     fn host(&self, name: &Name) -> Result<Option<HostRow>>;

@@ -4,7 +4,7 @@ mod turns;
 
 use tcx_layer::volume::check_size;
 use tcx_pki::{
-    Digest, Name, Result, Role, Secret, Time, random, refusal, require,
+    Digest, Name, Peer, Power, Result, Role, Secret, Time, random, refusal, require,
     volume::{LEASE, State},
 };
 use tcx_proto::deploy::{Volume, VolumeList, VolumeSize, volume::Condition};
@@ -23,7 +23,8 @@ impl Service {
         session: &Session,
         VolumeSize { name, bytes }: VolumeSize,
     ) -> Result<Volume> {
-        let (owner, name) = (self.caller(session, Role::Owner)?.subject.name.clone(), name.parse()?);
+        let caller = self.owner_with(session, Power::Grant)?;
+        let (owner, name) = (caller.subject.name.clone(), name.parse()?);
         check_size(bytes)?;
         self.transact(|tables| {
             require!(
@@ -51,12 +52,13 @@ impl Service {
             let key = self.master.seal(&place(&owner, &record), <Secret>::random().expose());
             let row = VolumeRow { owner, name, key, record };
             tables.put_volume(&row)?;
-            self.note_volume(tables, "volume-created", &row.owner, &row, "").map(|()| self.listed(&row))
+            self.note_volume(tables, "volume-created", &row.owner, &row, &caller.via())
+                .map(|()| self.listed(&row))
         })
     }
 
     pub(crate) fn list_volumes(&self, session: &Session) -> Result<VolumeList> {
-        let owner = &self.caller(session, Role::Owner)?.subject.name;
+        let owner = &self.owner_with(session, Power::Grant)?.subject.name;
         let rows = self.transact(|tables| tables.volumes(owner, None))?;
         Ok(VolumeList { volumes: rows.iter().map(|row| self.listed(row)).collect() })
     }
@@ -67,7 +69,7 @@ impl Service {
         VolumeSize { name, bytes }: VolumeSize,
     ) -> Result<Volume> {
         check_size(bytes)?;
-        self.change_volume(session, &name, "volume-resized", |tables, row| {
+        self.change_volume(self.owner_with(session, Power::Grant)?, &name, "volume-resized", |tables, row| {
             require!(
                 bytes >= row.record.least_bytes,
                 Unsupported,
@@ -80,21 +82,26 @@ impl Service {
     }
 
     pub(crate) fn accept_rollback(&self, session: &Session, name: &str) -> Result<Volume> {
-        self.change_volume(session, name, "volume-rollback-accepted", |tables, row| {
-            self.require_idle(row)?;
-            require!(
-                row.record.state != State::New,
-                OutOfOrder,
-                "volume {name} has never been used, so it has no older state"
-            );
-            (row.record.is_accepted, row.record.holder) = (true, None);
-            tables.put_volume(row)
-        })
+        self.change_volume(
+            self.caller(session, Role::Owner)?,
+            name,
+            "volume-rollback-accepted",
+            |tables, row| {
+                self.require_idle(row)?;
+                require!(
+                    row.record.state != State::New,
+                    OutOfOrder,
+                    "volume {name} has never been used, so it has no older state"
+                );
+                (row.record.is_accepted, row.record.holder) = (true, None);
+                tables.put_volume(row)
+            },
+        )
     }
 
     /// Its key goes, so no copy of it opens again.
     pub(crate) fn remove_volume(&self, session: &Session, name: &str) -> Result<Volume> {
-        self.change_volume(session, name, "volume-removed", |tables, row| {
+        self.change_volume(self.caller(session, Role::Owner)?, name, "volume-removed", |tables, row| {
             self.require_idle(row)?;
             tables.remove_volume(&row.owner, &row.name)
         })
@@ -102,16 +109,16 @@ impl Service {
 
     fn change_volume(
         &self,
-        session: &Session,
+        caller: &Peer,
         name: &str,
         event: &str,
         change: impl FnOnce(&dyn Tables, &mut VolumeRow) -> Result<()>,
     ) -> Result<Volume> {
-        let (owner, name) = (&self.caller(session, Role::Owner)?.subject.name, name.parse()?);
+        let (owner, name) = (&caller.subject.name, name.parse()?);
         self.transact(|tables| {
             let mut row = find(tables, owner, &name)?;
             change(tables, &mut row)?;
-            self.note_volume(tables, event, owner, &row, "").map(|()| self.listed(&row))
+            self.note_volume(tables, event, owner, &row, &caller.via()).map(|()| self.listed(&row))
         })
     }
 

@@ -25,6 +25,7 @@ use tcx_transport::{CALL_TIMEOUT, Server, Session, deadline, either, tunnel};
 use tonic::{Request, Streaming};
 
 use crate::{
+    domains::Membership,
     error::During,
     fleet::{Fleet, check_id, no_such_vm},
     host::Host,
@@ -40,7 +41,8 @@ const MAX_LABEL: usize = 512;
 pub enum Caller {
     /// The process is unknown if it is outside the service's PID namespace.
     Root(Option<Identity>),
-    Remote(Session),
+    /// With the domain that its certificate is of.
+    Remote(Session, Arc<Membership>),
 }
 
 /// What all connections share.
@@ -83,7 +85,7 @@ impl Api {
     fn owner(&self) -> Result<Option<&Name>> {
         match &self.caller {
             Caller::Root(_) => Ok(None),
-            Caller::Remote(session) => Ok(Some(&session.require(Role::Owner)?.subject.name)),
+            Caller::Remote(session, _) => Ok(Some(&session.require(Role::Owner)?.subject.name)),
         }
     }
 
@@ -94,7 +96,31 @@ impl Api {
 
     /// The only way to the calls that change something. `None` for root.
     fn tenant(&self) -> Result<Option<(Arc<Tenant>, &Terms)>> {
+        self.require_unlimited()?;
+        require!(
+            !matches!(&self.caller, Caller::Remote(_, domain) if domain.further.is_some()),
+            WrongDomain,
+            "this host takes remote owners only from its first domain; use a grant"
+        );
         self.owner()?.map(|owner| self.parts.tenants.admit(owner)).transpose()
+    }
+
+    fn require_unlimited(&self) -> Result<()> {
+        match &self.caller {
+            Caller::Root(_) => Ok(()),
+            Caller::Remote(session, _) => session.require(Role::Owner)?.require_unlimited(),
+        }
+    }
+
+    /// Owners of two domains may have one name.
+    fn sees(&self, record: &Record) -> bool {
+        match &self.caller {
+            Caller::Root(_) => true,
+            Caller::Remote(session, domain) => {
+                record.domain == domain.further
+                    && session.require(Role::Owner).is_ok_and(|owner| record.is_owned_by(&owner.subject.name))
+            }
+        }
     }
 
     /// The fleet's id of a VM that the caller may change.
@@ -131,7 +157,16 @@ impl Api {
         };
         check_id(&request.id)?;
         let cgroup = Some(request.cgroup).filter(|name| !name.is_empty());
-        let wanted = Record { cgroup, ..Record::new(host, &request.id, Guest::Agent, size, lessee) };
+        let (domain, pinned_grant) = match &request.grant {
+            Some(grant) => host.domains.place(grant, &request.domain).await?,
+            None => (&**host.domains.first(), None),
+        };
+        let wanted = Record {
+            cgroup,
+            domain: domain.further,
+            pinned_grant,
+            ..Record::new(host, &request.id, Guest::Agent, size, lessee)
+        };
         Ok(fleet.acquire(wanted, |_| Ok(())).await?.record().into())
     }
 
@@ -148,15 +183,11 @@ impl Api {
             "only root on the host itself may reach the agent's plain port"
         );
         let mut ids = owner.map(|owner| qualified(owner, &open.id)).into_iter().chain([open.id.clone()]);
-        let id = ids.find(|id| fleet.get(id).is_ok_and(|vm| is_visible(&vm.record(), owner)));
+        let id = ids.find(|id| fleet.get(id).is_ok_and(|vm| self.sees(&vm.record())));
         let vm = fleet.running(&id.ok_or_else(|| no_such_vm(&open.id))?)?;
         let port = if open.as_owner { ports::AGENT_OWNER } else { ports::AGENT_HOST };
         Ok(tunnel::relay(incoming, vm.vsock().connect(port).await?))
     }
-}
-
-fn is_visible(record: &Record, owner: Option<&Name>) -> bool {
-    owner.is_none_or(|owner| record.is_owned_by(owner))
 }
 
 fn as_owner_sees(mut record: Record) -> proto::Vm {
@@ -242,7 +273,7 @@ impl host_server::Host for Api {
 
     async fn list(&self, _: Request<Empty>) -> Reply<VmList> {
         let list = |owner: Option<&Name>| {
-            let visible = self.parts.fleet.list().into_iter().filter(|record| is_visible(record, owner));
+            let visible = self.parts.fleet.list().into_iter().filter(|record| self.sees(record));
             VmList { vms: visible.map(if owner.is_some() { as_owner_sees } else { Into::into }).collect() }
         };
         reply(self.owner().map(list))

@@ -28,6 +28,10 @@ impl DeployLink {
         Self { address, credential, latest: watch::Sender::new(None), clock: Clock::default() }
     }
 
+    pub fn address(&self) -> &str {
+        &self.address
+    }
+
     /// The domain's time, or this machine's until the Deploy Service has been reached once.
     pub fn now(&self) -> Time {
         if self.latest.borrow().is_some() { self.clock.now() } else { SystemTime::now().into() }

@@ -34,7 +34,7 @@ pub struct Fleet {
     vms: Mutex<BTreeMap<String, Entry>>,
     boots: Semaphore,
     making_room: tokio::sync::Mutex<()>,
-    /// How many guests the processor can encrypt, if that is known.
+    /// How many guests the processor can encrypt besides the Root VMs of further domains, if that is known.
     keys: Option<u64>,
     pub pool: Pool,
     pub starts: Starts,
@@ -53,7 +53,10 @@ impl Fleet {
         private_directory(&dir)?;
         let boots =
             Semaphore::new(BOOTS_PER_CORE * std::thread::available_parallelism().map_or(1, usize::from));
-        let keys = Machine::this().guest_capacity(host.processor.platform());
+        let further = host.domains.all().len() as u64 - 1;
+        let keys = Machine::this()
+            .guest_capacity(host.processor.platform())
+            .map(|keys| keys.saturating_sub(further));
         let pool = Pool::new(host.clone());
         let fleet = Arc::new(Self {
             host,
@@ -99,6 +102,7 @@ impl Fleet {
         }
 
         check_size(wanted.size)?;
+        let domain = self.host.domains.of(&wanted)?;
         wanted.cgroup.as_deref().map(CgroupPath::parse).transpose()?;
         if let Some(vm) = self.take_from_pool(&wanted, &admit)? {
             return Ok(vm);
@@ -114,7 +118,7 @@ impl Fleet {
         let outcome = tokio::select! {
             biased;
             // A VM that has no Root VM can say only that it found none.
-            reason = self.host.root_vm.failure(), if vm.phase() != Phase::Ready => Err(reason),
+            reason = domain.root_vm.failure(), if vm.phase() != Phase::Ready => Err(reason),
             outcome = vm.booted() => outcome,
         };
         if outcome.is_err() {
@@ -225,6 +229,7 @@ impl Fleet {
                 (record.size == wanted.size || record.is_warm && record.size.suits(wanted.size))
                     && record.lessee == wanted.lessee
                     && record.lease == wanted.lease
+                    && (record.domain, record.pinned_grant) == (wanted.domain, wanted.pinned_grant)
                     && record.cgroup == wanted.cgroup,
                 NameTaken,
                 "another VM has the id {id}; remove its container first"

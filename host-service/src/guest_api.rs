@@ -1,4 +1,4 @@
-//! What a guest can ask of its host: the `GuestHost` and `Directory` services, and the relay upstream.
+//! What a guest can ask of its host: the `GuestHost`, `Directory` and `Warrants` services, and the relay upstream.
 //!
 //! A guest may be hostile. Its connections and calls are counted, its messages are small, and its calls and
 //! connections are paced, so that it can keep only itself waiting.
@@ -10,10 +10,11 @@ use tcx_evidence::Platform;
 use tcx_pki::{Digest, Document, Result, refusal, require, statements::Voucher};
 use tcx_proto::{
     Reply,
-    common::{Empty, Evidence, Nonce, Signed, Version},
+    common::{Chain, Empty, Evidence, Nonce, Signed, Version},
     deploy::{
-        Delivery, DeliveryRequest, Holders, NameQuery,
+        AcmeChallenge, Delivery, DeliveryRequest, Holders, NameQuery, ServedName,
         directory_server::{Directory, DirectoryServer},
+        warrants_server::{Warrants, WarrantsServer},
     },
     guest_host::{
         KeyId, LaunchData, Progress,
@@ -33,6 +34,7 @@ use tokio::{
 use tonic::Request;
 
 use crate::{
+    domains::Membership,
     host::Host,
     vm::{Guest, Vm},
     vsock::{Connection, Listener},
@@ -62,17 +64,28 @@ pub fn serve(host: &Arc<Host>, vm: &Arc<Vm>, tasks: &mut JoinSet<()>) -> Result<
         if guest == Guest::RootVm { (ROOT_VM, ROOT_VM) } else { (CONTAINER_VM, CONTAINER_VM_UPSTREAM) };
     let listen = |port| Listener::new(vsock.bind(port)?, vsock.kernel_cid());
 
-    let service = Arc::new(Service { host: host.clone(), vm: vm.clone(), pace: Pace::new(limits.interval) });
+    let domain = host.domains.of(&vm.record())?.clone();
+    let service = Arc::new(Service {
+        host: host.clone(),
+        domain: domain.clone(),
+        vm: vm.clone(),
+        pace: Pace::new(limits.interval),
+    });
     let server = either(
         DirectoryServer::from_arc(service.clone()).max_decoding_message_size(MAX_MESSAGE),
-        GuestHostServer::from_arc(service).max_decoding_message_size(MAX_MESSAGE),
+        either(
+            WarrantsServer::from_arc(service.clone()).max_decoding_message_size(MAX_MESSAGE),
+            GuestHostServer::from_arc(service).max_decoding_message_size(MAX_MESSAGE),
+        ),
     );
     tasks.spawn(accept(listen(HostPort::Service)?, limits, move |io| {
         serve_narrowly(io, server.clone(), None)
     }));
 
-    let host = host.clone();
-    tasks.spawn(accept(listen(HostPort::Upstream)?, upstream, move |io| relay(host.clone(), guest, io)));
+    let patience = host.config.boot_timeout;
+    tasks.spawn(accept(listen(HostPort::Upstream)?, upstream, move |io| {
+        relay(domain.clone(), guest, patience, io)
+    }));
     Ok(())
 }
 
@@ -92,15 +105,15 @@ async fn accept<F: Future<Output = ()> + Send + 'static>(
     }
 }
 
-async fn relay(host: Arc<Host>, guest: Guest, io: Connection) {
+async fn relay(domain: Arc<Membership>, guest: Guest, patience: Duration, io: Connection) {
     let upstream = async {
         match guest {
-            Guest::Agent => host.root_vm.vsock().await?.connect(ports::ROOT_VM).await,
-            Guest::RootVm => Ok(Box::new(host.deploy.dial().await?) as Connection),
+            Guest::Agent => domain.root_vm.vsock().await?.connect(ports::ROOT_VM).await,
+            Guest::RootVm => Ok(Box::new(domain.deploy.dial().await?) as Connection),
         }
     };
     // The guest sees any failure as a closed connection, and reports it.
-    if let Ok(upstream) = deadline(host.config.boot_timeout, "the next link of the chain", upstream).await {
+    if let Ok(upstream) = deadline(patience, "the next link of the chain", upstream).await {
         join(io, upstream).await;
     }
 }
@@ -114,6 +127,7 @@ async fn join(one: Connection, other: Connection) {
 
 struct Service {
     host: Arc<Host>,
+    domain: Arc<Membership>,
     vm: Arc<Vm>,
     pace: Pace,
 }
@@ -125,15 +139,16 @@ impl GuestHost for Service {
     }
 
     async fn launch(&self, _: Request<Empty>) -> Reply<LaunchData> {
-        let (root, is_for_pool) = (self.host.credential.domain.der().into(), self.vm.record().is_in_pool());
+        let (root, is_for_pool) = (self.domain.credential.domain.der().into(), self.vm.record().is_in_pool());
         self.vm.laps.note("boot");
         let attached = if is_for_pool { self.vm.attach_for_rehearsal().await } else { Ok(()) };
-        reply(attached.map(|()| LaunchData { root, grant: Vec::new(), is_for_pool }))
+        let grant = self.vm.record().pinned_grant.map(|id| id.0.into()).unwrap_or_default();
+        reply(attached.map(|()| LaunchData { root, grant, is_for_pool }))
     }
 
     async fn time(&self, request: Request<Nonce>) -> Reply<Signed> {
         self.pace.wait().await;
-        reply(self.host.deploy.time(request.into_inner()).await)
+        reply(self.domain.deploy.time(request.into_inner()).await)
     }
 
     async fn endorse(&self, request: Request<Evidence>) -> Reply<Evidence> {
@@ -148,7 +163,7 @@ impl GuestHost for Service {
                 Ok(self
                     .host
                     .collateral
-                    .complete(evidence.try_into()?, self.host.deploy.now(), may_have_owner)
+                    .complete(evidence.try_into()?, self.domain.deploy.now(), may_have_owner)
                     .await?
                     .into())
             }
@@ -159,8 +174,8 @@ impl GuestHost for Service {
     async fn vouch(&self, request: Request<KeyId>) -> Reply<Signed> {
         reply(
             voucher(self.vm.record().guest, &request.get_ref().id)
-                .inspect(|voucher| self.host.root_vm.note_key(voucher.root_vm))
-                .and_then(|voucher| self.host.credential.sign(&voucher))
+                .inspect(|voucher| self.domain.root_vm.note_key(voucher.root_vm))
+                .and_then(|voucher| self.domain.credential.sign(&voucher))
                 .map(|envelope| Signed { envelope }),
         )
     }
@@ -205,6 +220,21 @@ impl Directory for Service {
     }
 }
 
+#[tonic::async_trait]
+impl Warrants for Service {
+    async fn clear(&self, request: Request<Signed>) -> Reply<Signed> {
+        self.relay(request, |mut deploy, inquiry| async move { deploy.warrants.clear(inquiry).await }).await
+    }
+
+    async fn certify(&self, request: Request<Signed>) -> Reply<Chain> {
+        self.relay(request, |mut deploy, order| async move { deploy.warrants.certify(order).await }).await
+    }
+
+    async fn challenge(&self, request: Request<ServedName>) -> Reply<AcmeChallenge> {
+        self.relay(request, |mut deploy, name| async move { deploy.warrants.challenge(name).await }).await
+    }
+}
+
 impl Service {
     async fn relay<Q: Clone, A, F: Future<Output = Reply<A>>>(
         &self,
@@ -212,7 +242,7 @@ impl Service {
         call: impl Fn(Deploy, Q) -> F,
     ) -> Reply<A> {
         self.pace.wait().await;
-        reply(self.host.deploy.relay(request.into_inner(), call).await)
+        reply(self.domain.deploy.relay(request.into_inner(), call).await)
     }
 }
 

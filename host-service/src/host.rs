@@ -6,55 +6,29 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use tcx_client::HostIdentity;
-use tcx_pki::{Credential, Name, Result, Role, Token};
+use tcx_pki::Result;
 
 use crate::{
-    collateral::Collateral, config::Config, deploy::DeployLink, error::During, monitor::Metrics,
-    platform::Processor, root_vm::RootVm, user::User, vm::Guest,
+    collateral::Collateral, config::Config, domains::Domains, error::During, monitor::Metrics,
+    platform::Processor, user::User, vm::Guest,
 };
 
 pub struct Host {
     pub config: Config,
-    pub credential: Credential,
+    pub domains: Domains,
     pub processor: Processor,
     pub collateral: Collateral,
     pub user: User,
-    pub deploy: DeployLink,
-    pub root_vm: RootVm,
     pub metrics: Metrics,
-}
-
-pub async fn enrol(config: &Config, token: &Token, name: Option<Name>) -> Result<()> {
-    private_directory(&config.state_dir)?;
-    // A token is not spent on a host that could launch nothing.
-    Processor::open(config)?;
-    let name = name.or_else(|| rustix::system::uname().nodename().to_str().ok()?.to_lowercase().parse().ok());
-    let identity = HostIdentity::enrol_as(token, &identity_dir(config), name.as_ref()).await?;
-    println!("This host is enrolled in domain {}.", identity.credential.domain.id().short());
-    let Credential { domain, chain, .. } = &identity.credential;
-    let given = domain.verify_undated(chain, Role::Host)?.subject.name;
-    if name.is_some_and(|own| given.as_str().ends_with(&format!(".{}", own.as_str().replace('.', "-")))) {
-        eprintln!("Its name there is {given}.");
-    }
-    Ok(())
-}
-
-pub async fn renew(config: &Config) -> Result<()> {
-    HostIdentity::renew(&identity_dir(config)).await?;
-    eprintln!("This host has new certificates. Restart its service, which containers outlive.");
-    Ok(())
 }
 
 impl Host {
     pub fn load(config: Config) -> Result<Self> {
         let processor = Processor::open(&config)?;
-        let identity = HostIdentity::load(&identity_dir(&config))?;
+        let domains = Domains::load(&config)?;
         Ok(Self {
             user: User::named(&config.qemu_user)?,
-            deploy: DeployLink::new(identity.owner.deploy_address.clone(), identity.credential.clone()),
-            credential: identity.credential,
-            root_vm: RootVm::default(),
+            domains,
             metrics: Metrics::default(),
             processor,
             collateral: Collateral::open(&config)?,

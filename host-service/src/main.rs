@@ -6,6 +6,8 @@ mod check;
 mod collateral;
 mod config;
 mod deploy;
+mod domains;
+mod enrol;
 mod error;
 mod failures;
 mod fleet;
@@ -36,12 +38,15 @@ mod watchdog;
 use std::{path::PathBuf, process::ExitCode, time::Duration};
 
 use clap::{Parser, Subcommand};
-use tcx_pki::{Name, Result};
+use tcx_pki::Result;
 
 use crate::{config::Config, error::During};
 
 const EXAMPLES: &[&str] = &[
     "tcx-host enrol - <token",
+    "tcx-host domain add - <token",
+    "tcx-host domain ls",
+    "tcx-host domain rm 3f9c0a1b22de",
     "tcx-host serve",
     "tcx-host check ready --wait 2m",
     "tcx-host report >report.txt",
@@ -66,13 +71,10 @@ struct Arguments {
 enum Command {
     /// Join a domain, with a host token from its Deploy Service.
     #[command(alias = "enroll")]
-    Enrol {
-        /// From `tcx-deploy token host NAME`; with -, it is read from standard input
-        token: String,
-        /// With a token for several hosts, this one's part of its name [default: the machine's]
-        #[arg(long)]
-        name: Option<Name>,
-    },
+    Enrol(enrol::Joining),
+    /// Be in several domains at once.
+    #[command(subcommand)]
+    Domain(enrol::Command),
     /// Keep a Root VM alive, and start VMs for the shim.
     Serve,
     /// Succeed if something is true of this host, and otherwise say why not.
@@ -111,13 +113,11 @@ fn run(arguments: Arguments) -> Result<()> {
         |mut builder: tokio::runtime::Builder| builder.enable_all().build().during("start the runtime");
     let single = || runtime(tokio::runtime::Builder::new_current_thread());
     match arguments.command {
-        Command::Enrol { token, name } => {
-            let token = if token == "-" {
-                std::io::read_to_string(std::io::stdin()).during("read the token")?
-            } else {
-                token
-            };
-            single()?.block_on(host::enrol(&Config::load(&arguments.config)?, &token.parse()?, name))
+        Command::Enrol(joining) => {
+            single()?.block_on(enrol::enrol(&Config::load(&arguments.config)?, joining))
+        }
+        Command::Domain(command) => {
+            single()?.block_on(enrol::run(&Config::load(&arguments.config)?, command))
         }
         Command::Serve => {
             let config = Config::load(&arguments.config)?;
@@ -128,7 +128,7 @@ fn run(arguments: Arguments) -> Result<()> {
             single()?.block_on(check::run(&Config::load(&arguments.config)?, condition, wait))
         }
         Command::Report(show) => single()?.block_on(report::run(&arguments.config, show)),
-        Command::Renew => single()?.block_on(host::renew(&Config::load(&arguments.config)?)),
+        Command::Renew => single()?.block_on(enrol::renew(&Config::load(&arguments.config)?)),
         Command::Pool(show) => single()?.block_on(show::pool(&Config::load(&arguments.config)?, show)),
         Command::Starts(show) => single()?.block_on(show::starts(&Config::load(&arguments.config)?, show)),
         Command::Proxy(proxy) => {

@@ -9,7 +9,7 @@ use tcx_daemon::{
 use tcx_pki::{Result, Role};
 use tcx_proto::host::{Start, pool::Class};
 
-use crate::{api::Parts, starts::total, vm::Guest};
+use crate::{api::Parts, domains::Membership, starts::total, vm::Guest};
 
 /// A remote owner names its own phases, and must not make a series of each.
 const PHASES: [&str; 13] = [
@@ -48,7 +48,7 @@ impl Metrics {
 
 impl Monitored for Parts {
     fn readiness(&self) -> Result<()> {
-        self.host.root_vm.readiness()
+        self.host.domains.readiness()
     }
 
     fn metrics(&self) -> Result<Page> {
@@ -63,7 +63,17 @@ impl Monitored for Parts {
             "Container VMs that are running, without the pool's",
             self.fleet.list().len() as u64,
         );
-        page.gauge("root_vm_attested", "Whether the Root VM is attested", self.readiness().is_ok().into());
+        let (first, is_attested) =
+            (host.domains.first(), |domain: &Membership| domain.root_vm.readiness().is_ok().into());
+        page.gauge("root_vm_attested", "Whether the first domain's Root VM is attested", is_attested(first));
+        page.gauges(
+            "domain_attested",
+            "Whether each domain's Root VM is attested",
+            host.domains
+                .all()
+                .iter()
+                .map(|domain| (vec![("domain", domain.id().short())], is_attested(domain))),
+        );
         let classes = self.fleet.pool.describe().classes;
         let each = |count: fn(&Class) -> u32| {
             classes.iter().map(move |class| {
@@ -79,7 +89,7 @@ impl Monitored for Parts {
             "The VMs of each class that a start could take",
             each(|class| class.ready),
         );
-        let own = host.credential.domain.verify_undated(&host.credential.chain, Role::Host)?;
+        let own = first.credential.domain.verify_undated(&first.credential.chain, Role::Host)?;
         page.gauge("certificate_expiry_seconds", "When the host's certificate ends", own.validity.until.0);
         Ok(page)
     }

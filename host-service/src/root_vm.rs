@@ -1,4 +1,4 @@
-//! Keeping one Root VM alive.
+//! Keeping a Root VM alive for each domain.
 
 use std::{sync::Arc, time::Duration};
 
@@ -6,6 +6,7 @@ use tcx_pki::{Digest, Refusal, Result, require};
 use tokio::{sync::watch, time::Instant};
 
 use crate::{
+    domains::Membership,
     host::Host,
     vm::{Guest, Phase, Record, Size, Vm},
     vsock::Vsock,
@@ -97,18 +98,18 @@ impl RootVm {
 
 /// Starts a Root VM, and another whenever it ends, until `shutdown`. A Root VM holds nothing that
 /// it cannot lose and is of no use without the Host Service, so each Host Service has its own.
-pub async fn keep_alive(host: &Arc<Host>, shutdown: impl Future<Output = ()>) {
-    let dir = host.config.state_dir.join("root-vm");
+pub async fn keep_alive(host: &Arc<Host>, domain: &Membership, shutdown: impl Future<Output = ()>) {
+    let dir = domain.dir.join("root-vm");
     Vm::remove(&dir).await;
     let mut shutdown = std::pin::pin!(shutdown);
     let mut pause = SHORTEST_PAUSE;
     loop {
-        host.root_vm.state.send_replace(State::Starting);
+        domain.root_vm.state.send_replace(State::Starting);
         let started = Instant::now();
-        let vm =
-            Vm::launch(host.clone(), dir.clone(), Record::new(host, "root-vm", Guest::RootVm, SIZE, None));
+        let record = Record::new(host, &domain.root_vm_name(), Guest::RootVm, SIZE, None);
+        let vm = Vm::launch(host.clone(), dir.clone(), Record { domain: domain.further, ..record });
         tokio::select! {
-            () = follow(host, &vm) => {}
+            () = follow(host, domain, &vm) => {}
             never = watchdog::guard(&vm, &host.config.run_dir) => match never {},
             () = &mut shutdown => {
                 vm.end().await;
@@ -121,14 +122,14 @@ pub async fn keep_alive(host: &Arc<Host>, shutdown: impl Future<Output = ()>) {
 }
 
 /// Publishes the VM's phases until it ends.
-async fn follow(host: &Host, vm: &Vm) {
+async fn follow(host: &Host, domain: &Membership, vm: &Vm) {
     let mut seen = Phase::Booting;
     while !matches!(seen, Phase::Ended(_)) {
         let phase = vm.when(|phase| (*phase != seen).then(|| phase.clone())).await;
         if let Phase::Refused(refusal) = &phase {
             crate::failures::keep(&host.config.state_dir, &vm.record(), refusal);
         }
-        host.root_vm.state.send_replace(match &phase {
+        domain.root_vm.state.send_replace(match &phase {
             Phase::Ready => State::Ready(vm.vsock()),
             Phase::Refused(refusal) => State::Refused(vm.vsock(), refusal.clone()),
             Phase::Ended(reason) if seen == Phase::Booting => State::Failed(reason.clone()),

@@ -9,6 +9,7 @@ use std::{
     time::Duration,
 };
 
+use futures_util::{FutureExt, future::join_all};
 use rustix::fs::FlockOperation;
 use tcx_pki::{Name, Result, Role, refusal};
 use tcx_transport::tls;
@@ -21,11 +22,13 @@ use tokio::{
 use crate::{
     api::{Caller, Parts},
     config::Config,
+    domains,
     error::During,
     host::{Host, private_directory},
     pool,
     process::Identity,
     root_vm, socket,
+    vm::Vm,
 };
 
 /// Connections of each enrolled owner.
@@ -55,11 +58,13 @@ pub async fn serve(config: Config) -> Result<()> {
     }
     let listener = listen_locally(config)?;
     tokio::spawn(accept_root(listener, parts));
-    let announcer = host.clone();
-    tokio::spawn(async move {
-        announcer.deploy.announce(announcer.config.address.as_deref().unwrap_or_default()).await
-    });
-
+    for domain in host.domains.all().iter().cloned() {
+        let address = config.address.clone().unwrap_or_default();
+        tokio::spawn(async move { domain.deploy.announce(&address).await });
+    }
+    for left in domains::directories(config).iter().filter(|dir| !domains::is_joined(dir)) {
+        Vm::remove(&left.join("root-vm")).await;
+    }
     tracing::info!(
         event = "serving",
         "serving {} on platform {}",
@@ -69,8 +74,11 @@ pub async fn serve(config: Config) -> Result<()> {
     let stopped = async {
         tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} }
     };
+    let stopped = stopped.shared();
+    let root_vms =
+        host.domains.all().iter().map(|domain| root_vm::keep_alive(&host, domain, stopped.clone()));
     tokio::select! {
-        () = root_vm::keep_alive(&host, stopped) => fleet.pool.drop_all().await,
+        _ = join_all(root_vms) => fleet.pool.drop_all().await,
         never = pool::keep_full(&fleet) => match never {},
     }
     fs::remove_file(config.socket()).during("remove its socket")
@@ -114,7 +122,8 @@ async fn accept_root(listener: UnixListener, parts: Parts) {
     }
 }
 
-type Places = Arc<Mutex<BTreeMap<Name, Arc<Semaphore>>>>;
+/// By domain and owner.
+type Places = Arc<Mutex<BTreeMap<(usize, Name), Arc<Semaphore>>>>;
 
 async fn accept_owners(listener: TcpListener, parts: Parts) {
     let (strangers, owners) = (Arc::new(Semaphore::new(MAX_STRANGERS)), Places::default());
@@ -130,16 +139,22 @@ async fn serve_remote(stream: TcpStream, stranger: OwnedSemaphorePermit, owners:
     // Without it, calls are only slower.
     let _ = stream.set_nodelay(true);
     tcx_client::host::notice_silence(&stream);
-    let handshake = tls::accept(stream, &parts.host.credential, parts.host.deploy.now());
-    let Ok(Ok((io, session))) = tokio::time::timeout(STRANGER_TIMEOUT, handshake).await else { return };
+    let domains = parts.host.domains.all();
+    let credentials: Vec<_> =
+        domains.iter().map(|domain| (&domain.credential, domain.deploy.now())).collect();
+    let handshake = tls::accept_among(stream, &credentials);
+    let Ok(Ok((io, session, index))) = tokio::time::timeout(STRANGER_TIMEOUT, handshake).await else {
+        return;
+    };
     let places = session.require(Role::Owner).map(|owner| {
         let mut owners = owners.lock().unwrap_or_else(PoisonError::into_inner);
         owners
-            .entry(owner.subject.name.clone())
+            .entry((index, owner.subject.name.clone()))
             .or_insert_with(|| Arc::new(Semaphore::new(MAX_PER_OWNER)))
             .clone()
     });
-    let serving = tcx_transport::serve(io, parts.server(Caller::Remote(session)), None);
+    let serving =
+        tcx_transport::serve(io, parts.server(Caller::Remote(session, domains[index].clone())), None);
     match places.map(Semaphore::try_acquire_owned) {
         Ok(Ok(_place)) => {
             drop(stranger);

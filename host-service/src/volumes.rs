@@ -17,7 +17,7 @@ use tcx_layer::volume::{check_size, file_bytes};
 use tcx_pki::{Digest, Name, Result, refusal, require};
 use tcx_proto::agent::VolumeFiles;
 
-use crate::{config::Config, error::During, host::private_directory};
+use crate::{domains::Membership, error::During, host::private_directory};
 
 pub const NAMES: [&str; 2] = ["tcx-volume.tags", "tcx-volume.data"];
 
@@ -25,8 +25,8 @@ pub const NAMES: [&str; 2] = ["tcx-volume.tags", "tcx-volume.data"];
 pub struct Shelf(pub PathBuf);
 
 impl Shelf {
-    pub fn of(config: &Config, owner: &Name) -> Self {
-        Self(config.state_dir.join("owners").join(owner.as_str()).join("volumes"))
+    pub fn of(domain: &Membership, owner: &Name) -> Self {
+        Self(domain.dir.join("owners").join(owner.as_str()).join("volumes"))
     }
 
     /// `make_room` is asked for what the files will grow by.

@@ -10,15 +10,15 @@ use crate::{
     vsock::Vsock,
 };
 
-/// In `run_dir`: the Root VM's latest answer.
-const FILE: &str = "root-vm.health";
 const INTERVAL: Duration = Duration::from_secs(5);
 /// Less than the deadline of a connection, and of the container VMs' calls, which are then made again.
 const PATIENCE: Duration = Duration::from_secs(45);
 
+/// Its latest answer is `ID.health` in `run_dir`.
 pub async fn guard(vm: &Vm, run_dir: &Path) -> Infallible {
     vm.when(|phase| (*phase != Phase::Booting).then_some(())).await;
-    let (path, draft) = (run_dir.join(FILE), run_dir.join(format!("{FILE}.new")));
+    let [path, draft] =
+        ["health", "health.new"].map(|ending| run_dir.join(vm.record().id).with_extension(ending));
     while let Ok(answer) = tokio::time::timeout(PATIENCE, probe(vm.vsock())).await {
         // The figures are only for whoever looks.
         let _ = answer.map(|line| fs::write(&draft, line).and_then(|()| fs::rename(&draft, &path)));

@@ -11,6 +11,7 @@ use tcx_client::{Agent, Identity, Laps, Route, host::Host};
 use tcx_pki::{Code, Digest, Refusal, random};
 use tcx_proto::{
     agent::{Exit, Open, ProcessId, Stdio, request::Call, response::Answer},
+    common::selector::Stored,
     host::{
         AcquireRequest, AttachDisksRequest, AttachNetworkRequest, AttachVolumeRequest, Disks, LabelRequest,
         Labels, Start, VmId, VolumeLuns, attach_disks_request::Layer, host_client::HostClient,
@@ -46,6 +47,16 @@ pub struct Vm {
     _watcher: JoinSet<()>,
 }
 
+/// Where on its host a VM belongs.
+pub struct Placement {
+    /// Empty for the Host Service's.
+    pub cgroup: String,
+    /// In granted mode. It decides the VM's domain, and its launch data.
+    pub grant: Option<Stored>,
+    /// Empty for the grant's own.
+    pub domain: String,
+}
+
 /// The VM's id on its host. Docker's and Kubernetes's ids are random; others are unique only in
 /// their containerd namespace.
 pub fn id(namespace: &str, sandbox: &str) -> String {
@@ -66,12 +77,12 @@ pub async fn release(host: &Host, id: &str) -> Result<()> {
 
 impl Vm {
     /// A booted, attested VM, which ends with this process, or a lease later. The agent is called as
-    /// `owner`, or else as the host. With no `cgroup`, it runs in the Host Service's.
+    /// `owner`, or else as the host.
     pub async fn acquire(
         host: &Host,
         id: &str,
         sizes: Sizes,
-        cgroup: &str,
+        Placement { cgroup, grant, domain }: Placement,
         owner: Option<&Identity>,
         laps: Laps,
     ) -> Result<Self> {
@@ -83,7 +94,9 @@ impl Vm {
             vcpus: sizes.vcpus,
             end_with_caller: !is_remote,
             attempt: random::<16>().into(),
-            cgroup: cgroup.into(),
+            cgroup,
+            grant,
+            domain,
         };
         // The Host Service's boot timeout is the deadline.
         let acquire = |channel| {

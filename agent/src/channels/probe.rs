@@ -19,16 +19,19 @@ const UNAVAILABLE: u16 = 503;
 impl Channels {
     /// Anything else in the clear is dropped.
     pub(super) async fn answer_probe(&self, mut stream: TcpStream, to: SocketAddr) -> Result<()> {
+        let need = if self.network.inbound.contains_key(&to.port()) { "`--wrap-out`" } else { "TLS" };
         let plain = || {
             refusal!(
                 NotGranted,
-                "plain traffic was dropped; its sender needs `--wrap-out`, or this port a `--probe`"
+                "plain traffic was dropped; its sender needs {need}, or this port a `--probe`"
             )
         };
         let probes = self.network.probes.get(&to.port()).ok_or_else(plain)?;
         let path = asked_path(&mut stream).await.ok_or_else(plain)?;
         let (path, headers) = probes.get_key_value(&path).ok_or_else(plain)?;
+        let is_certified = self.certificate.as_ref().is_none_or(|own| own.is_ready());
         let status = match self.deliver(to).await {
+            _ if !is_certified && self.network.tls.ports.contains(&to.port()) => UNAVAILABLE,
             Ok(_) if path == TCP_PROBE => OK,
             Ok(own) => ask(own, &request(to.port(), path, headers)).await.unwrap_or(UNAVAILABLE),
             Err(_) => UNAVAILABLE,

@@ -15,10 +15,7 @@ use crate::Image;
 pub struct Layers(Vec<(Layer, Vec<String>)>);
 
 impl Layers {
-    /// Mounts what is not mounted yet, and gives the directories, topmost first.
-    ///
-    /// Of a layer that comes twice only the upper is stacked. It hides all of the lower one,
-    /// and overlayfs refuses a directory that is repeated.
+    /// Mounts what is not mounted yet, and gives the directory of each of the image's layers.
     pub async fn open(&mut self, image: &Image<'_>) -> Result<Vec<String>> {
         let mut directories = Vec::new();
         for (position, ((layer, key), lun)) in image.layers.iter().zip(image.keys).zip(image.luns).enumerate()
@@ -41,8 +38,7 @@ impl Layers {
                 .await?;
                 self.0.push((layer.clone(), devices));
             }
-            directories.retain(|lower| *lower != directory);
-            directories.insert(0, directory);
+            directories.push(directory);
         }
         Ok(directories)
     }

@@ -20,7 +20,7 @@ use rustix::{
     io::Errno,
     mount::{
         FsMountFlags, FsOpenFlags, MountAttrFlags, MoveMountFlags, UnmountFlags, fsconfig_create,
-        fsconfig_set_string, fsmount, fsopen, move_mount, unmount,
+        fsconfig_set_string, fsmount, fsopen, mount_bind, move_mount, unmount,
     },
 };
 use tcx_pki::Result;
@@ -39,7 +39,7 @@ pub struct Rootfs {
     pub path: String,
     /// Where each of the host's shares is mounted.
     pub shares: Vec<String>,
-    /// What is behind each scratch or persistent volume, copy and termination message, by its path.
+    /// What is behind each scratch or persistent volume, copy, sealed directory and termination message, by its path.
     pub pods: BTreeMap<String, String>,
     copies: BTreeMap<String, Copied>,
     /// By the container's name in the grant, by which a later VM finds them. In a pod, each run has its own.
@@ -48,11 +48,11 @@ pub struct Rootfs {
 }
 
 impl Rootfs {
-    /// `lower` is topmost first. `fills` are the secret files, and then the host's.
+    /// `layers` are the directories of the image's, in its order. `fills` are the secret files, and then the host's.
     pub fn mount(
         number: u64,
         plan: &Plan,
-        lower: &[String],
+        layers: &[String],
         shares: Vec<OwnedFd>,
         fills: [&[Fill]; 2],
     ) -> Result<Self> {
@@ -61,8 +61,8 @@ impl Rootfs {
             true => format!("{}/run-{number}", writable::DIRECTORY),
             false => format!("{}/changes-{}", writable::DIRECTORY, plan.name()),
         };
-        let volumes =
-            plan.scratch.keys().chain(plan.copies.keys()).chain(plan.persistent().keys()).enumerate();
+        let volumes = plan.scratch.keys().chain(plan.copies.keys()).chain(plan.persistent().keys());
+        let volumes = volumes.chain(plan.directories.keys()).enumerate();
         let volumes = volumes.map(|(volume, path)| (path.clone(), format!("{bundle}/volume{volume}")));
         let rootfs = Self {
             path: format!("{bundle}/rootfs"),
@@ -75,21 +75,26 @@ impl Rootfs {
             changes,
             is_in_pod: plan.is_in_pod(),
         };
-        rootfs.furnish(plan, lower, shares, fills).inspect_err(|_| rootfs.remove())?;
+        rootfs.furnish(plan, layers, shares, fills).inspect_err(|_| rootfs.remove())?;
         Ok(rootfs)
     }
 
     fn furnish(
         &self,
         plan: &Plan,
-        lower: &[String],
+        layers: &[String],
         shares: Vec<OwnedFd>,
         [secrets, fills]: [&[Fill]; 2],
     ) -> Result<()> {
-        self.stack(lower).doing("stack the image's layers")?;
+        self.stack(&stacked(plan, layers)).doing("stack the image's layers")?;
         plan.require_no_link_through_hosts(|path| self.link_at(path).doing("follow the image's links"))?;
         for (connection, at) in shares.into_iter().zip(plan.shares.values().copied()).zip(&self.shares) {
             share::mount(&connection, at).doing("mount the host's files")?;
+        }
+        for (path, &index) in &plan.directories {
+            let (layer, at) =
+                (required(layers.get(index), "layer for a sealed directory")?, &self.pods[path]);
+            fs::create_dir(at).and_then(|()| Ok(mount_bind(layer, at)?)).doing("mount a sealed directory")?;
         }
         for (path, volume) in &plan.scratch {
             scratch::bind(volume, &self.pods[path]).doing(&format!("mount the volume {}", volume.volume))?;
@@ -224,6 +229,18 @@ impl Rootfs {
         let within = ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS;
         Ok(openat2(File::open(&self.path)?, path, flags | OFlags::CLOEXEC, Mode::empty(), within)?)
     }
+}
+
+/// Topmost first. Of a layer that comes twice only the upper is stacked: it hides all of the lower one,
+/// and overlayfs refuses a directory that is repeated.
+fn stacked(plan: &Plan, layers: &[String]) -> Vec<String> {
+    let mut lower = Vec::new();
+    for (index, layer) in layers.iter().enumerate().rev() {
+        if !lower.contains(layer) && !plan.directories.values().any(|own| *own == index) {
+            lower.push(layer.clone());
+        }
+    }
+    lower
 }
 
 fn is_absent(error: &io::Error) -> bool {

@@ -1,7 +1,7 @@
 //! What a grant says, whether it is for a container or for a pod.
 
 use anyhow::{Result, ensure};
-use tcx_client::{Deploy, GrantRecord, Identity};
+use tcx_client::{Deploy, GrantRecord, Login};
 use tcx_pki::{Name, Time};
 use tcx_policy::{Grant, Logs, Terms};
 
@@ -37,14 +37,14 @@ pub struct Common {
 
 impl Common {
     /// With no container yet.
-    pub fn terms(&self, identity: &Identity) -> Terms {
+    pub fn terms(&self, identity: &Login) -> Terms {
         Terms {
             domain: identity.credential.domain.id(),
             owner: identity.name.clone(),
             containers: Vec::new(),
             logs: match self.logs {
                 Reader::Host => Logs::Host,
-                Reader::Owner => Logs::Owner(identity.log_key().public()),
+                Reader::Owner => Logs::Owner(identity.log_recipient),
                 Reader::Nobody => Logs::Nobody,
             },
             hosts: (!self.host.is_empty()).then(|| self.host.iter().cloned().collect()),

@@ -4,12 +4,13 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result};
 use futures_util::{StreamExt, stream};
-use tcx_client::{Identity, SealedImage};
+use tcx_client::{Deploy, Identity, SealedImage};
 use tcx_image::{Converted, Found, Pulled};
 use tcx_kube::Pinned;
-use tcx_layer::ImageConfig;
+use tcx_layer::{ImageConfig, Origin};
 use tcx_pki::Digest;
 
+use super::export::keep_origin;
 use crate::image::with_sealer;
 
 const LOOK_UPS_AT_ONCE: usize = 4;
@@ -44,6 +45,8 @@ pub struct Ready {
     manifests: BTreeMap<Digest, (Vec<u8>, String)>,
     /// Each with its original.
     unpushed: Vec<(Pulled, Converted)>,
+    /// Each image's id, with what [`keep_origin`] takes.
+    origins: Vec<(Digest, Result<(Option<Origin>, Option<String>)>)>,
 }
 
 impl Registries<'_> {
@@ -86,18 +89,27 @@ impl LookedUp {
         let mut ready = Ready::default();
         for (written, image) in self.0 {
             let Image { name, form, .. } = image?;
-            let (manifest, reference) = match form {
-                Form::Sealed(manifest) => (manifest, name.to_string()),
+            let (manifest, reference, origin) = match form {
+                Form::Sealed(manifest) => {
+                    let own = identity.own_image(manifest.clone(), name.to_string())?;
+                    let origin = tcx_image::read_origin(&name.location(), own.key()).await;
+                    (manifest, name.to_string(), origin.map(|(origin, _)| origin))
+                }
                 Form::Public(beside) => {
                     let converted =
                         with_sealer(identity, async |sealer| sealer.convert(&name, &beside).await).await?;
-                    let result = (converted.manifest.clone(), converted.name.to_string());
+                    let result = (
+                        converted.manifest.clone(),
+                        converted.name.to_string(),
+                        Ok(Some(converted.origin.clone())),
+                    );
                     ready.unpushed.push((name, converted));
                     result
                 }
             };
             let id = identity.own_image(manifest.clone(), reference.clone())?.id;
-            let (name, _) = reference.split_once('@').unwrap_or((&reference, ""));
+            let (name, digest) = reference.split_once('@').unwrap_or((&reference, ""));
+            ready.origins.push((id, origin.map(|origin| (origin, Some(digest.into())))));
             ready.manifests.insert(id, (manifest, name.into()));
             ready.pinned.insert(written, Pinned { id, reference });
         }
@@ -113,6 +125,13 @@ impl Ready {
             eprintln!("Converted {original}, which is not sealed and which the host can read, to {name}");
         }
         Ok(())
+    }
+
+    /// Once they have been granted.
+    pub async fn keep_origins(&mut self, deploy: &Deploy) {
+        for (id, found) in self.origins.drain(..) {
+            keep_origin(id, found, deploy).await;
+        }
     }
 
     /// Those that have these ids, with their keys.

@@ -7,6 +7,7 @@ const HEADING: &str =
     "Channels and ports (a PEER is NAME, *, grant:ID or image:ID, after OWNER/ if it is another's)";
 
 const API: &str = "What it gets on the socket /run/tcx/api.sock";
+const CLIENTS: &str = "What its clients can rely on";
 
 #[derive(clap::Args)]
 #[group(id = "network")]
@@ -42,12 +43,30 @@ pub struct Options {
     /// The key service, with this key: the one in that secret, or else a P-256 key that is the same in every run
     #[arg(long, value_name = "NAME[=SECRET]", help_heading = API)]
     key: Vec<String>,
+
+    /// End anyone's TLS at this port, with a key that never leaves the VM, and give evidence there
+    #[arg(long, value_name = "PORT", help_heading = CLIENTS)]
+    tls: Vec<String>,
+    /// A name in its certificate
+    #[arg(long, value_name = "NAME", help_heading = CLIENTS)]
+    tls_name: Vec<String>,
+    /// Get that certificate from the domain's ACME server, and not from the domain
+    #[arg(long, help_heading = CLIENTS)]
+    acme: bool,
+    /// Deny yourself any of exec, cp, port-forward and logs, or all
+    #[arg(long, value_name = "WHAT,...", help_heading = CLIENTS)]
+    deny_owner: Vec<String>,
+    /// Commit each VM's launch data to this grant, for `tcx verify URL`. It starts cold, and keeps no disk
+    #[arg(long, help_heading = CLIENTS)]
+    verifiable: bool,
 }
 
 impl Options {
     pub fn terms(&self) -> Result<Network> {
         let api = Api { attestation: self.attestation, key_service: self.key_service, ..Api::default() };
-        let mut network = Network { channels: self.channels, api, ..Network::default() };
+        let mut network =
+            Network { channels: self.channels, api, verifiable: self.verifiable, ..Network::default() };
+        network.tls.acme = self.acme;
         for (key, values) in [
             ("name", &self.name),
             ("wrap", &self.wrap),
@@ -56,6 +75,9 @@ impl Options {
             ("proxy-in", &self.proxy_in),
             ("proxy-out", &self.proxy_out),
             ("key", &self.key),
+            ("tls", &self.tls),
+            ("tls-name", &self.tls_name),
+            ("deny-owner", &self.deny_owner),
         ] {
             values
                 .iter()

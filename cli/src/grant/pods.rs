@@ -8,7 +8,7 @@ use std::{
 };
 
 use anyhow::{Context, Error, Result, anyhow, ensure};
-use tcx_client::{Deploy, Identity};
+use tcx_client::{Deploy, Login};
 use tcx_image::Pulled;
 use tcx_kube::{Allow, Change, Input, Note, Review, Workload};
 use tcx_pki::{Name, Time};
@@ -16,7 +16,9 @@ use tcx_policy::{Grant, Policy};
 
 use super::{
     common::{self, Common},
+    export,
     images::{Ready, Registries},
+    values,
 };
 use crate::files;
 
@@ -40,21 +42,28 @@ pub struct Request {
     /// This registry has no TLS
     #[arg(long, value_name = "HOST[:PORT]", help_heading = PODS)]
     plain_http: Vec<String>,
+    /// Also write the ids for a Helm chart: tcx.WORKLOAD.grant and tcx.WORKLOAD.images.CONTAINER
+    #[arg(long, value_name = "FILE", help_heading = PODS)]
+    values: Option<PathBuf>,
+    /// Also write what `tcx grant export` prints for these grants
+    #[arg(long, value_name = "FILE", help_heading = PODS)]
+    export: Option<PathBuf>,
 }
 
 impl Request {
     pub fn is_given(&self) -> bool {
         !self.filename.is_empty()
     }
+}
 
-    fn read(&self) -> Result<Input> {
-        let read = |path: &PathBuf| {
-            let name = if path == Path::new("-") { "<stdin>".into() } else { path.display().to_string() };
-            Ok((name, files::read(path)?))
-        };
-        let paths = self.filename.iter().map(|path| manifests(path)).collect::<Result<Vec<_>>>()?.concat();
-        Input::parse(&paths.iter().map(read).collect::<Result<Vec<_>>>()?).map_err(refused)
-    }
+/// The inner error is for what was read, and is no YAML.
+pub fn read(given: &[PathBuf]) -> Result<Result<Input, Vec<Note>>> {
+    let read = |path: &PathBuf| {
+        let name = if path == Path::new("-") { "<stdin>".into() } else { path.display().to_string() };
+        Ok((name, files::read(path)?))
+    };
+    let paths = given.iter().map(|path| manifests(path)).collect::<Result<Vec<_>>>()?.concat();
+    Ok(Input::parse(&paths.iter().map(read).collect::<Result<Vec<_>>>()?))
 }
 
 pub fn is_manifest(path: &Path) -> bool {
@@ -76,8 +85,8 @@ fn manifests(path: &Path) -> Result<Vec<PathBuf>> {
 }
 
 /// Nothing is pushed or registered until all is known to be acceptable, and nothing is printed until then.
-pub async fn run(request: &Request, common: &Common, identity: &Identity, deploy: &Deploy) -> Result<()> {
-    let (input, plain_http) = (request.read()?, &request.plain_http);
+pub async fn run(request: &Request, common: &Common, identity: &Login, deploy: &Deploy) -> Result<()> {
+    let (input, plain_http) = (read(&request.filename)?.map_err(refused)?, &request.plain_http);
     let repository =
         request.repository.as_deref().map(|text| Pulled::repository(text, plain_http)).transpose()?;
     let images = Registries { plain_http, repository }.look_up(input.images(), identity).await;
@@ -86,6 +95,14 @@ pub async fn run(request: &Request, common: &Common, identity: &Identity, deploy
     let (Review { workloads, warnings }, imported) =
         input.review_importing(&request.allow, &images.configs(), stored.as_ref()).map_err(refused)?;
     report(&warnings);
+    for path in request.values.iter().chain(&request.export) {
+        files::check_writable(path)?;
+    }
+    if request.values.is_some() {
+        values::check(&workloads)?;
+        let changes = workloads.iter().flat_map(Workload::plain_changes).chain(&imported.changes);
+        report(&input.lacking(&changes.cloned().collect::<Vec<_>>()));
+    }
     let volumes = volumes_to_make(&workloads, deploy).await?;
     let mut images = images.convert(identity).await?;
 
@@ -110,11 +127,13 @@ pub async fn run(request: &Request, common: &Common, identity: &Identity, deploy
     common::warn_if_exposed(deploy, now).await?;
 
     images.push(identity).await?;
+    let ids: Vec<_> = policies.iter().map(Policy::id).collect();
     for (workload, policy) in workloads.iter().zip(policies) {
         let sealed = images.sealed(&policy.images(), identity)?;
         let put = identity.put_grant(deploy, policy.terms(), policy.expires(), &sealed, None).await;
         eprintln!("Granted {}: {}", workload.name, put.with_context(|| workload.name.clone())?);
     }
+    images.keep_origins(deploy).await;
     for (name, (bytes, exists)) in volumes {
         match exists {
             true => deploy.resize_volume(name, bytes).await?,
@@ -127,6 +146,15 @@ pub async fn run(request: &Request, common: &Common, identity: &Identity, deploy
         deploy.set_secret(name, value).await.with_context(|| format!("the secret {name}"))?;
         let was_there = stored.as_ref().is_some_and(|stored| stored.contains(name));
         eprintln!("{} the secret {name}", if was_there { "Replaced" } else { "Stored" });
+    }
+    if let Some(path) = &request.values {
+        files::write(path, values::text(&workloads, &ids, &images.pinned).as_bytes())?;
+    }
+    if let Some(path) = &request.export {
+        files::write(
+            path,
+            &export::text(&ids.iter().map(ToString::to_string).collect::<Vec<_>>(), deploy).await?,
+        )?;
     }
     Ok(io::stdout().write_all(output.as_bytes())?)
 }
@@ -162,7 +190,7 @@ async fn draft(
     workload: &Workload,
     images: &Ready,
     common: &Common,
-    identity: &Identity,
+    identity: &Login,
     deploy: &Deploy,
     now: Time,
 ) -> Result<(Policy, Vec<Change>)> {

@@ -43,7 +43,7 @@ pub async fn run(id: &str, as_json: bool, deploy: &Deploy) -> Result<()> {
 
 fn explain(record: &GrantRecord, now: Time, is_simulated: bool) -> String {
     let GrantRecord { policy, revoked: _, binds, references } = record;
-    let Terms { domain, owner, containers, logs, hosts, max_binds, pod, network } = policy.terms();
+    let Terms { domain, owner, containers, logs: _, hosts, max_binds, pod, network: _ } = policy.terms();
     let mut all = Section::default();
     let what = if pod.is_some() { "a Kubernetes pod" } else { "a container" };
     all.fact(format!("Owner {owner} lets hosts of domain {} run {what}.", domain.short()));
@@ -61,6 +61,30 @@ fn explain(record: &GrantRecord, now: Time, is_simulated: bool) -> String {
     if is_simulated {
         all.host("read and change everything: this domain accepts simulated evidence (simulated: not confidential)");
     }
+    explain_sandbox(policy.terms(), &mut all);
+    let mut text = all.under(&format!("Grant {} is {}", policy.id(), list::state(record, now)));
+    let images = policy.images();
+    for granted in containers {
+        let reference = images.iter().zip(references).find(|(id, _)| **id == granted.image);
+        text.push('\n');
+        let section = container::section(granted, reference.map(|(_, reference)| reference.as_str()));
+        text += &section.under(&format!("Container {}", granted.name));
+    }
+    text
+}
+
+/// All that a host can do under `terms`. Each goes on from "The host can".
+pub fn hosts_powers(terms: &Terms) -> Vec<String> {
+    let mut all = Section::default();
+    explain_sandbox(terms, &mut all);
+    for granted in &terms.containers {
+        let own = container::section(granted, None).host.into_iter();
+        all.host.extend(own.map(|power| format!("for container {}: {power}", granted.name)));
+    }
+    all.host
+}
+
+fn explain_sandbox(Terms { owner, logs, max_binds, pod, network, .. }: &Terms, all: &mut Section) {
     match logs {
         Logs::Host => all.host("read the output in the clear"),
         Logs::Owner(_) => all.fact("The output is encrypted to its owner."),
@@ -70,7 +94,7 @@ fn explain(record: &GrantRecord, now: Time, is_simulated: bool) -> String {
         all.host("start as many copies as it likes");
     }
     ALWAYS.into_iter().for_each(|power| all.host(power));
-    network::explain(network, owner, &mut all);
+    network::explain(network, owner, all);
     if let Some(Pod { forwards, is_open }) = pod {
         all.host("choose the pod's name, namespace, labels and address, and read its YAML, with every ConfigMap and Secret that it has");
         all.host("read any image that is not sealed, and any public layer");
@@ -83,15 +107,6 @@ fn explain(record: &GrantRecord, now: Time, is_simulated: bool) -> String {
     } else {
         all.host("read the image's public layers, if it has any");
     }
-
-    let mut text = all.under(&format!("Grant {} is {}", policy.id(), list::state(record, now)));
-    let images = policy.images();
-    for granted in containers {
-        let reference = images.iter().zip(references).find(|(id, _)| **id == granted.image);
-        text.push('\n');
-        text += &container::explain(granted, reference.map(|(_, reference)| reference.as_str()));
-    }
-    text
 }
 
 impl Section {

@@ -8,7 +8,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
-use tcx_client::Identity;
+use tcx_client::Login;
 use tcx_pki::records::{Event, LAST_WORD, Output};
 
 use super::Command;
@@ -19,11 +19,11 @@ const MAX_LINE: u64 = 1 << 20;
 /// Nothing was wrong but the missing end.
 const UNFINISHED: u8 = 3;
 
-pub fn run(command: &Command, identity: &Identity) -> Result<ExitCode> {
+pub fn run(command: &Command, login: &Login) -> Result<ExitCode> {
     let Choice { container, expected } = &command.choice;
     expected.check()?;
     let mut input = open(&command.source)?;
-    let mut reader = identity.log_reader();
+    let mut reader = login.log_reader()?;
     let (mut line, mut number, mut opened, mut last_fault) = (Vec::new(), 0u64, false, None);
     let mut has_last_word = false;
     while input.by_ref().take(MAX_LINE).read_until(b'\n', &mut line).context("cannot read the log")? > 0 {

@@ -6,7 +6,7 @@ use tcx_evidence::{
     Statement,
 };
 use tcx_pki::{
-    Code, Digest, Domain, Name, Peer, Refusal, Result, Role, Time, random, refusal, require,
+    Code, Digest, Domain, Name, Peer, Power, Refusal, Result, Role, Time, random, refusal, require,
     statements::{Mode, Receipt, RootVmList},
 };
 use tcx_proto::{
@@ -297,7 +297,10 @@ async fn note_if_own(
     identity: &Identity,
     deploy: &Deploy,
 ) -> Result<String> {
-    if receipt.mode != Mode::Granted || receipt.owner != identity.name {
+    if receipt.mode != Mode::Granted
+        || receipt.owner != identity.name
+        || identity.certified()?.require(Power::Grant).is_err()
+    {
         return Ok(detail);
     }
     let id = receipt.grant.to_string();

@@ -7,6 +7,7 @@ use tcx_proto::{
     deploy::{
         deploy_client::DeployClient, directory_client::DirectoryClient, host_list,
         members_client::MembersClient, oversight_client::OversightClient, vault_client::VaultClient,
+        warrants_client::WarrantsClient,
     },
 };
 use tcx_transport::{Clock, Session, ask, channel, greet, tls};
@@ -23,6 +24,7 @@ pub struct Deploy {
     pub vault: VaultClient<Channel>,
     pub oversight: OversightClient<Channel>,
     pub members: MembersClient<Channel>,
+    pub warrants: WarrantsClient<Channel>,
     pub domain: Domain,
 }
 
@@ -61,11 +63,11 @@ pub(crate) async fn dial(
     let tls = tls.map_err(|e| e.context(format!("{WHO} at {address}")))?;
     credential.map(|own| require_no_older(&tls.session, own, address)).transpose()?;
     let channel = channel(tls.io).await?;
-    let members = MembersClient::new(channel.clone());
+    let (members, warrants) = (MembersClient::new(channel.clone()), WarrantsClient::new(channel.clone()));
     let (mut rpc, directory) = (DeployClient::new(channel.clone()), DirectoryClient::new(channel.clone()));
     greet(WHO, rpc.hello(Version::ours())).await?;
     let (vault, oversight) = (VaultClient::new(channel.clone()), OversightClient::new(channel));
-    Ok((Deploy { rpc, directory, vault, oversight, members, domain: tls.domain }, tls.session))
+    Ok((Deploy { rpc, directory, vault, oversight, members, warrants, domain: tls.domain }, tls.session))
 }
 
 /// A service's key is replaced together with the CAs, so one from before `own`'s is no longer the service's.

@@ -1,7 +1,7 @@
 //! An owner's grants at the Deploy Service.
 
 use tcx_layer::Manifest;
-use tcx_pki::{Digest, Result, Secret, Time, refusal, require};
+use tcx_pki::{Digest, Power, Result, Secret, Time, refusal, require};
 use tcx_policy::{Grant, Policy, Terms};
 use tcx_proto::{
     common::Signed,
@@ -29,6 +29,13 @@ pub struct GrantRecord {
     pub references: Vec<String>,
 }
 
+impl SealedImage {
+    /// Every use is a place to audit.
+    pub fn key(&self) -> &Secret {
+        &self.key
+    }
+}
+
 impl Identity {
     pub async fn deploy(&self) -> Result<Deploy> {
         Deploy::connect(&self.deploy_address, &self.credential).await
@@ -45,6 +52,7 @@ impl Identity {
             "{reference} was sealed by owner {signer}, and you are {}; only its owner can grant it",
             self.name
         );
+        verified.signer.require(Power::Seal).map_err(|e| e.context(&reference))?;
         let key = self.image_key(&verified)?;
         let config = verified.open(&key)?.config.clone();
         Ok(SealedImage { id: verified.digest, config, manifest, key, reference })

@@ -12,7 +12,7 @@ use std::{
 use serde::{Deserialize, Serialize};
 use tcx_layer::{Manifest, OwnerSecret};
 use tcx_pki::{
-    BoxKey, Chain, Credential, Domain, Name, Refusal, Result, Role, Secret, SigningKey, Token,
+    BoxKey, Chain, Credential, Domain, Name, Peer, Refusal, Result, Role, Secret, SigningKey, Token,
     encoding::{base64, base64_list, from_versions, to_json},
     records::Reader,
     refusal, require,
@@ -85,13 +85,32 @@ impl Identity {
 
     /// The key of an image that this owner sealed, in any epoch.
     pub fn image_key(&self, manifest: &Manifest) -> Result<Secret> {
-        let earlier = self.earlier_secrets.iter().find(|secret| secret.epoch == manifest.epoch);
-        manifest.key(earlier.unwrap_or(&self.secret))
+        require!(
+            self.secret.epoch < OwnerSecret::DELEGATED || manifest.epoch >= OwnerSecret::DELEGATED,
+            WrongOwner,
+            "the image was sealed with its owner's identity, which no credential can open; seal it with a credential, or unset TCX_CREDENTIAL"
+        );
+        let mut all = self.secrets().flat_map(|secret| [secret.clone(), secret.delegated()]);
+        manifest.key(all.find(|secret| secret.epoch == manifest.epoch).as_ref().unwrap_or(&self.secret))
+    }
+
+    /// The present one first.
+    pub(crate) fn secrets(&self) -> impl Iterator<Item = &OwnerSecret> {
+        [&self.secret].into_iter().chain(&self.earlier_secrets)
+    }
+
+    /// What its own certificate says.
+    pub fn certified(&self) -> Result<Peer> {
+        self.credential.domain.verify_undated(&self.credential.chain, Role::Owner)
     }
 }
 
-fn log_key(OwnerSecret { epoch, secret }: &OwnerSecret) -> BoxKey {
-    BoxKey::from_seed(&secret.derive("tcx v1 logs", &[&epoch.to_be_bytes()]))
+fn log_key(secret: &OwnerSecret) -> BoxKey {
+    BoxKey::from_seed(&log_seed(secret))
+}
+
+pub(crate) fn log_seed(OwnerSecret { epoch, secret }: &OwnerSecret) -> Secret {
+    secret.derive("tcx v1 logs", &[&epoch.to_be_bytes()])
 }
 
 impl HostIdentity {

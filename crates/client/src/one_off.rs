@@ -95,6 +95,7 @@ impl Identity {
             WrongOwner,
             "the image was sealed by owner {signer}, so it runs only under that owner's grant, on a host's own Docker"
         );
+        manifest.signer.require(tcx_pki::Power::Seal)?;
         let Contents { config, layer_keys } = manifest.open(&self.image_key(&manifest)?)?;
         Ok(OwnImage { layers: manifest.document.layers, keys: layer_keys, config: Some(config) })
     }

@@ -14,6 +14,8 @@ pub enum Purpose<'a> {
     Prove { nonce: &'a [u8], session: &'a [u8; 32], receipt: &'a [u8], images: &'a [Digest] },
     /// To vouch for an application's own data, with the same.
     Application { data: &'a [u8; 64], receipt: &'a [u8], images: &'a [Digest] },
+    /// To answer anyone's challenge, in a TLS session that the agent has ended with the key `served`.
+    Serve { nonce: &'a [u8; 32], session: &'a [u8; 32], served: &'a Digest },
 }
 
 impl Purpose<'_> {
@@ -30,6 +32,7 @@ impl Purpose<'_> {
                 "tcx v1 application",
                 [data, receipt].into_iter().chain(images.iter().map(|id| &id.0[..])).collect(),
             ),
+            Self::Serve { nonce, session, served } => ("tcx v1 serve", vec![nonce, session, &served.0]),
         };
         let mut hash = Context::new(&SHA512);
         for part in [label.as_bytes(), &key.signing.0, &key.encryption.0].into_iter().chain(fields) {

@@ -12,7 +12,7 @@ use tcx_pki::{
 };
 use tcx_proto::{
     common::{self, Empty},
-    deploy::directory_client::DirectoryClient,
+    deploy::{directory_client::DirectoryClient, warrants_client::WarrantsClient},
     guest_host::{KeyId, Progress, progress::State},
     optional_digest,
     ports::HostPort,
@@ -93,6 +93,11 @@ impl Guest {
     /// The Deploy Service's, through the host.
     pub async fn directory(&self) -> Result<DirectoryClient<Channel>> {
         self.host.connect().await.map(DirectoryClient::new)
+    }
+
+    /// The same.
+    pub async fn warrants(&self) -> Result<WarrantsClient<Channel>> {
+        self.host.connect().await.map(WarrantsClient::new)
     }
 
     /// Connects to the next link of the chain of trust, which must have `role`.

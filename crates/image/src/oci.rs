@@ -156,6 +156,7 @@ impl Process {
             working_dir: self.working_dir.clone().unwrap_or_default(),
             volumes: self.volumes.iter().flat_map(BTreeMap::keys).cloned().collect(),
             stop_signal: self.stop_signal.clone().filter(|signal| !signal.is_empty()),
+            directories: BTreeMap::new(),
         }
     }
 

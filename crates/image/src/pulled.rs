@@ -5,7 +5,7 @@ use std::fmt;
 
 use anyhow::{Context, Result, ensure};
 use oci_client::Reference;
-use tcx_layer::ImageConfig;
+use tcx_layer::{ImageConfig, Origin};
 use tcx_pki::Digest;
 use tokio::task::spawn_blocking;
 
@@ -40,6 +40,7 @@ pub struct Converted {
     pub manifest: Vec<u8>,
     /// Where it will be.
     pub name: Pulled,
+    pub origin: Origin,
     tagged: Location,
     outer: Outer,
 }
@@ -100,7 +101,7 @@ impl Pulled {
         Ok(Self { plain_http: self.plain_http, ..Self::parse(&name, &[])? })
     }
 
-    fn location(&self) -> Location {
+    pub fn location(&self) -> Location {
         Location::Registry { reference: self.reference.clone(), plain_http: self.plain_http }
     }
 }
@@ -120,14 +121,15 @@ impl Sealer {
         let converted = spawn_blocking(move || {
             sealer.progress.begin(Stage::Reading, 0);
             let image = store::read(&location)?;
-            let (_, signed) =
-                sealer.seal_image(&Mkfs::find()?, &image, &Public::Layers(image.layers.len()))?;
+            let parts = sealer.parts_of(&Mkfs::find()?, &image, &Public::Layers(image.layers.len()))?;
+            let signed = sealer.sign(parts, &image.process, false)?;
             let tagged = beside.with_tag(&tag(signed.id))?;
             anyhow::Ok(Converted {
                 manifest: signed.envelope,
                 tagged: tagged.location(),
                 name: tagged.pinned(signed.image.manifest.id()),
                 outer: signed.image,
+                origin: signed.origin,
             })
         });
         converted.await?.with_context(|| format!("cannot convert {source}"))

@@ -108,15 +108,22 @@ pub struct Rope(VecDeque<Piece>);
 enum Piece {
     Memory(Bytes),
     File(Region),
+    /// Of this size, and fetched only if it is read.
+    Later(u64, Arc<dyn Fn() -> Result<Region> + Send + Sync>),
 }
 
 impl Rope {
+    pub fn later(size: u64, fetch: impl Fn() -> Result<Region> + Send + Sync + 'static) -> Self {
+        Self([Piece::Later(size, Arc::new(fetch))].into())
+    }
+
     pub fn size(&self) -> u64 {
         self.0
             .iter()
             .map(|piece| match piece {
                 Piece::Memory(bytes) => bytes.len() as u64,
                 Piece::File(region) => region.size(),
+                Piece::Later(size, _) => *size,
             })
             .sum()
     }
@@ -147,6 +154,13 @@ impl Read for Rope {
                     return (&*bytes.split_to(bytes.len().min(buffer.len()))).read(buffer);
                 }
                 Some(Piece::File(region)) if region.size() > 0 => return region.read(buffer),
+                Some(Piece::Later(size, fetch)) => {
+                    let region = fetch().map_err(|error| io::Error::other(format!("{error:#}")))?;
+                    if region.size() != *size {
+                        return Err(io::Error::other("a layer has another size than its manifest gives"));
+                    }
+                    self.0[0] = Piece::File(region);
+                }
                 Some(_) => drop(self.0.pop_front()),
             }
         }

@@ -2,8 +2,12 @@
 //!
 //! Nothing reaches the destination until every layer has been checked and sealed.
 
+mod parts;
+
 use std::{
     collections::HashSet,
+    fs::File,
+    path::Path,
     sync::{
         Arc,
         atomic::{AtomicUsize, Ordering},
@@ -12,12 +16,16 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use tcx_layer::{Contents, Kind, Layer, MAX_LAYERS, Manifest, OwnerSecret};
-use tcx_pki::{Credential, Digest, Envelope, Name, Secret};
+use tcx_layer::{ImageConfig, Kind, MAX_LAYERS, Manifest, Origin, OwnerSecret};
+use tcx_pki::{Credential, Digest, Envelope, Name};
 
+use self::parts::{Built, Parts};
 use crate::{
-    Location, Progress, Stage, disk,
+    Location, Mounted, Progress, Stage,
+    directory::Listing,
+    disk,
     erofs::Mkfs,
+    oci::Process,
     outer::{Blob, Outer},
     progress::Meter,
     region::{Region, scratch},
@@ -72,50 +80,70 @@ struct Job<'a> {
     kind: Kind,
 }
 
-struct Built {
-    layer: Layer,
-    key: Option<Secret<96>>,
-    blob: Blob,
-}
-
 impl Sealer {
     /// Equal images give equal results, whatever their compression and wherever they are.
     pub async fn seal(&self, source: &Location, destination: &Location, public: Public) -> Result<Sealed> {
-        let (sealer, source, destination) = (self.clone(), source.clone(), destination.clone());
-        tokio::task::spawn_blocking(move || sealer.run(&source, &destination, &public)).await?
+        self.seal_mounting(source, destination, public, Vec::new()).await
     }
 
-    fn run(&self, source: &Location, destination: &Location, public: &Public) -> Result<Sealed> {
-        let mkfs = Mkfs::find()?;
-        let unwritable = || format!("cannot write {destination}");
-        self.progress.begin(Stage::Reading, 0);
-        let target = Destination::open(destination).with_context(unwritable)?;
-        let image = store::read(source).with_context(|| format!("cannot read {source}"))?;
-        let (manifest, outer) =
-            self.seal_image(&mkfs, &image, public).with_context(|| format!("cannot seal {source}"))?;
-        drop(image);
-
-        self.progress.begin(Stage::Writing, outer.image.size());
-        let present = target
-            .write(&outer.image, &Meter::new(self.progress.clone(), outer.image.size()))
-            .with_context(unwritable)?;
-        let distinct_public: HashSet<Digest> =
-            manifest.layers.iter().filter(|layer| !layer.is_sealed()).map(|layer| layer.digest).collect();
-        Ok(Sealed {
-            id: outer.id,
-            outer: outer.image.manifest.id().0,
-            layers: outer.image.disks().len(),
-            public: distinct_public.len(),
-            skipped: outer.image.disks().iter().filter(|blob| present.contains(&blob.id())).count(),
-        })
-    }
-
-    pub(crate) fn seal_image(
+    /// The same, with sealed directories that its containers will find mounted.
+    pub async fn seal_mounting(
         &self,
-        mkfs: &Mkfs,
-        image: &Image,
-        public: &Public,
-    ) -> Result<(Manifest, Signed)> {
+        source: &Location,
+        destination: &Location,
+        public: Public,
+        mounts: Vec<Mounted>,
+    ) -> Result<Sealed> {
+        let source = source.clone();
+        self.run(destination, move |sealer, mkfs| {
+            let image = store::read(&source).with_context(|| format!("cannot read {source}"))?;
+            let parts = sealer.parts_of(mkfs, &image, &public).and_then(|parts| parts.mounting(mounts));
+            parts
+                .and_then(|parts| sealer.sign(parts, &image.process, true))
+                .with_context(|| format!("cannot seal {source}"))
+        })
+        .await
+    }
+
+    /// As an image that only others can mount. Equal names and contents give equal results.
+    pub async fn seal_directory(&self, directory: &Path, destination: &Location) -> Result<Sealed> {
+        let directory = directory.to_owned();
+        self.run(destination, move |sealer, mkfs| {
+            let parts = sealer.parts_of_directory(mkfs, &directory);
+            let signed = parts.and_then(|parts| sealer.sign(parts, &Process::default(), true));
+            signed.with_context(|| format!("cannot seal {}", directory.display()))
+        })
+        .await
+    }
+
+    async fn run(
+        &self,
+        destination: &Location,
+        make: impl FnOnce(&Self, &Mkfs) -> Result<Signed> + Send + 'static,
+    ) -> Result<Sealed> {
+        let (sealer, destination) = (self.clone(), destination.clone());
+        tokio::task::spawn_blocking(move || {
+            let mkfs = Mkfs::find()?;
+            let unwritable = || format!("cannot write {destination}");
+            sealer.progress.begin(Stage::Reading, 0);
+            let target = Destination::open(&destination).with_context(unwritable)?;
+            let Signed { id, image, public, .. } = make(&sealer, &mkfs)?;
+            sealer.progress.begin(Stage::Writing, image.size());
+            let present = target
+                .write(&image, &Meter::new(sealer.progress.clone(), image.size()))
+                .with_context(unwritable)?;
+            Ok(Sealed {
+                id,
+                outer: image.manifest.id().0,
+                layers: image.disks().len(),
+                public,
+                skipped: image.disks().iter().filter(|blob| present.contains(&blob.id())).count(),
+            })
+        })
+        .await?
+    }
+
+    pub(crate) fn parts_of(&self, mkfs: &Mkfs, image: &Image, public: &Public) -> Result<Parts> {
         ensure!(
             !image.process.is_sealed(),
             "it is already sealed; seal the original image, or copy this one with `docker push` or skopeo"
@@ -126,28 +154,34 @@ impl Sealer {
             image.layers.len()
         );
         let (jobs, stack) = plan(image, public.count(image)?);
-        let built = self.build_all(mkfs, &jobs, &stack)?;
+        Ok(Parts::new(self.build_all(mkfs, &jobs, &stack)?, &stack, image.process.hidden(), image.id))
+    }
 
-        let layers = stack.iter().map(|&job| built[job].layer.clone()).collect();
-        let contents = Contents {
-            config: image.process.hidden(),
-            layer_keys: stack.iter().map(|&job| built[job].key.clone()).collect(),
-        };
+    fn parts_of_directory(&self, mkfs: &Mkfs, directory: &Path) -> Result<Parts> {
+        let (listing, file, mut source) = (Listing::of(directory)?, scratch()?, Digest([0; 32]));
+        self.progress.begin(Stage::Sealing, listing.size());
+        let meter = Meter::new(self.progress.clone(), listing.size() / (PASSES - 1));
+        mkfs.build(&file, |out| listing.write(out, &meter).map(|digest| source = digest))?;
+        Ok(Parts::new(vec![self.finish(file, Kind::Sealed, &meter)?], &[0], ImageConfig::default(), source))
+    }
+
+    pub(crate) fn sign(&self, parts: Parts, process: &Process, with_origin: bool) -> Result<Signed> {
+        let Parts { layers, contents, mut blobs, origin } = parts;
         let manifest =
             Manifest::seal(self.credential.domain.id(), self.owner.clone(), &self.secret, layers, &contents)?;
-        let signed = self.credential.sign(&manifest)?;
-
+        let envelope = self.credential.sign(&manifest)?;
+        let sealed = with_origin.then(|| origin.seal(&manifest.key(&self.secret)?)).transpose()?;
         // Different tar files can hold the same files.
         let mut seen = HashSet::new();
-        let blobs = built.into_iter().map(|built| built.blob).filter(|blob| seen.insert(blob.id())).collect();
-        Ok((
-            manifest,
-            Signed {
-                id: Envelope::parse(&signed)?.digest(),
-                image: Outer::new(blobs, signed.clone(), &image.process)?,
-                envelope: signed,
-            },
-        ))
+        blobs.retain(|blob| seen.insert(blob.id()));
+        let public = manifest.layers.iter().filter(|layer| !layer.is_sealed()).map(|layer| layer.digest);
+        Ok(Signed {
+            id: Envelope::parse(&envelope)?.digest(),
+            image: Outer::new(blobs, envelope.clone(), sealed, process)?,
+            public: public.collect::<HashSet<_>>().len(),
+            envelope,
+            origin,
+        })
     }
 
     /// Runs the jobs, the largest first. No more begin once one has failed.
@@ -190,11 +224,16 @@ impl Sealer {
             Some(source) => source.with_tar(&meter, |tar| make(Tree::read(tar)?))?,
             None => make(Tree::empty())?,
         }
-        let (layer, key) = match job.kind {
-            Kind::Sealed => disk::seal(&file, &self.secret, &meter).map(|(layer, key)| (layer, Some(key)))?,
-            Kind::Public => (disk::publish(&file, &meter)?, None),
+        self.finish(file, job.kind, &meter)
+    }
+
+    /// From a file system to a layer.
+    fn finish(&self, file: File, kind: Kind, meter: &Meter) -> Result<Built> {
+        let (layer, key) = match kind {
+            Kind::Sealed => disk::seal(&file, &self.secret, meter).map(|(layer, key)| (layer, Some(key)))?,
+            Kind::Public => (disk::publish(&file, meter)?, None),
         };
-        Ok(Built { blob: Blob::layer(&layer.path(), Region::whole(file)?.into(), &meter)?, layer, key })
+        Ok(Built { blob: Blob::layer(&layer.path(), Region::whole(file)?.into(), meter)?, layer, key })
     }
 }
 
@@ -202,6 +241,9 @@ pub(crate) struct Signed {
     pub id: Digest,
     pub envelope: Vec<u8>,
     pub image: Outer,
+    pub origin: Origin,
+    /// How many distinct layers are not encrypted.
+    public: usize,
 }
 
 impl Public {

@@ -15,6 +15,8 @@ const MAX_NESTING: usize = 4;
 
 /// An image whose configuration has been checked, and whose layers have not been read.
 pub struct Image {
+    /// The digest of its configuration.
+    pub id: Digest,
     pub process: Process,
     /// Lowest first.
     pub layers: Vec<SourceLayer>,
@@ -51,6 +53,7 @@ pub trait Blobs: Send + Sync + 'static {
 
 impl Image {
     pub fn new(config: &[u8], blobs: Vec<SourceBlob>) -> Result<Self> {
+        let id = Digest::of(config);
         let Config { platform, config, rootfs } = oci::parse(config, "the image's configuration")?;
         ensure!(
             platform.is_supported(),
@@ -65,7 +68,7 @@ impl Image {
         );
         let layers =
             diff_ids.into_iter().zip(blobs).map(|(diff_id, blob)| SourceLayer { diff_id, blob }).collect();
-        Ok(Self { process: config.unwrap_or_default(), layers })
+        Ok(Self { id, process: config.unwrap_or_default(), layers })
     }
 
     /// Follows an index or a manifest to the image for linux/amd64.

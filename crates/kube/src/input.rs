@@ -78,7 +78,13 @@ impl Input {
         let import = stored.map(Import::new);
         let (notes, allowed) = (Notes::default(), Allowed::new(allowed));
         let objects = self.objects(&notes);
-        let context = Context { objects: &objects, allowed: &allowed, images, import: import.as_ref() };
+        let context = Context {
+            objects: &objects,
+            allowed: &allowed,
+            images,
+            import: import.as_ref(),
+            is_checking: false,
+        };
         let mut workloads = Vec::new();
         for object in &objects {
             match object.template() {
@@ -133,10 +139,27 @@ impl Input {
         (output, warnings)
     }
 
-    fn objects<'a>(&'a self, notes: &'a Notes) -> Vec<Object<'a>> {
-        let documents =
-            self.files.iter().flat_map(|file| file.documents.iter().map(move |document| (file, document)));
-        let roots = documents
+    /// A warning for each of `changes` that the input does not have already.
+    pub fn lacking(&self, changes: &[Change]) -> Vec<Note> {
+        let documents: Vec<_> = self.documents().collect();
+        let lacking = changes.iter().filter_map(|change| {
+            let (file, document) = documents.get(change.document)?;
+            let mut wanted = document.root.clone();
+            wanted.set(&change.path, change.value.clone());
+            let place = Place { file: file.name.clone(), line: document.root.line };
+            (wanted != document.root)
+                .then(|| place.warning(format!("values cannot do this, so the chart itself must {change}")))
+        });
+        lacking.collect()
+    }
+
+    fn documents(&self) -> impl Iterator<Item = (&File, &Document)> {
+        self.files.iter().flat_map(|file| file.documents.iter().map(move |document| (file, document)))
+    }
+
+    pub(crate) fn objects<'a>(&'a self, notes: &'a Notes) -> Vec<Object<'a>> {
+        let roots = self
+            .documents()
             .enumerate()
             .map(|(number, (file, document))| Field::root(&document.root, &file.name, number, notes));
         roots.flat_map(|root| Object::all_in(root, None)).collect()

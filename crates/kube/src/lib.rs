@@ -8,6 +8,7 @@
 #![forbid(unsafe_code)]
 
 mod allow;
+mod check;
 mod field;
 mod import;
 mod input;
@@ -18,6 +19,7 @@ mod workload;
 mod yaml;
 
 pub use allow::Allow;
+pub use check::Granted;
 pub use import::Imported;
 pub use input::{Input, Review};
 pub use note::{Note, Place};

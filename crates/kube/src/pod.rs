@@ -47,6 +47,8 @@ pub struct Context<'a> {
     pub allowed: &'a Allowed<'a>,
     pub images: &'a BTreeMap<String, Result<ImageConfig, String>>,
     pub import: Option<&'a Import<'a>>,
+    /// Whether the pods are to be compared with grants, which then say what is left to the host.
+    pub is_checking: bool,
 }
 
 /// What is the same for every container of a pod.
@@ -98,7 +100,11 @@ pub fn containers<'a>(spec: &Field<'a>) -> Vec<(Field<'a>, bool)> {
 
 impl Pod<'_> {
     fn allows(&self, kind: &str, name: &str) -> bool {
-        self.context.allowed.has(kind, name)
+        match kind {
+            "volume" | "stdin" | "subpath" if self.context.is_checking => true,
+            "annotation" if self.context.is_checking => !self.metadata.at(&["annotations", name]).is_set(),
+            _ => self.context.allowed.has(kind, name),
+        }
     }
 
     fn check(&self) {

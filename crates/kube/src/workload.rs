@@ -1,6 +1,6 @@
 //! What a review leaves: all of a grant but its images' ids, and the changes that name it in the YAML.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, fmt};
 
 use tcx_pki::{Digest, Name, Result, refusal};
 use tcx_policy::{ContainerGrant, Grant, Terms, network::Network, pod::Pod};
@@ -8,7 +8,7 @@ use tcx_policy::{ContainerGrant, Grant, Terms, network::Network, pod::Pod};
 use crate::{
     Place,
     field::Field,
-    yaml::{Step, Value},
+    yaml::{self, Step, Value},
 };
 
 pub(crate) const RUNTIME_CLASS: &str = "tcx";
@@ -64,7 +64,33 @@ impl Change {
     }
 }
 
+/// It goes on from "must".
+impl fmt::Display for Change {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let step = |step: &Step| match step {
+            Step::Key(key) => format!(".{key}"),
+            Step::Index(index) => format!("[{index}]"),
+        };
+        let path: String = self.path.iter().map(step).collect();
+        match &self.value {
+            Value::Null if path.is_empty() => f.write_str("leave this object out"),
+            Value::Null => write!(f, "leave out {path}"),
+            value => write!(f, "set {path} to {}", yaml::flow(value)),
+        }
+    }
+}
+
 impl Workload {
+    /// Each container's name, and its `image:` as it is written.
+    pub fn images(&self) -> impl Iterator<Item = (&Name, &str)> {
+        self.containers.iter().map(|container| (&container.grant.name, container.image.as_str()))
+    }
+
+    /// Those of its changes that depend on no id.
+    pub fn plain_changes(&self) -> &[Change] {
+        &self.changes
+    }
+
     /// Its terms, with what the YAML does not say taken from `common`, and the changes that make its pods
     /// run under them. `images` is by [`Input::images`](crate::Input::images).
     pub fn grant(&self, common: &Terms, images: &BTreeMap<String, Pinned>) -> Result<(Terms, Vec<Change>)> {
@@ -73,7 +99,8 @@ impl Workload {
             pod: Some(self.pod.clone()),
             network: self.network.clone(),
             ..common.clone()
-        };
+        }
+        .settled();
         let mut changes = self.changes.clone();
         for Container { grant, image, image_field } in &self.containers {
             let pinned = images.get(image).ok_or_else(|| refusal!(Internal, "{image} was not resolved"))?;

@@ -10,6 +10,7 @@ use std::{ops::Range, rc::Rc};
 
 pub use self::{
     edit::rewrite,
+    emit::flow,
     parse::parse,
     text::{decode, pieces},
 };

@@ -1,6 +1,6 @@
 //! The part of an image's configuration that is hidden from the host.
 
-use std::fmt;
+use std::{collections::BTreeMap, fmt};
 
 use serde::{Deserialize, Serialize};
 
@@ -15,6 +15,9 @@ pub struct ImageConfig {
     pub working_dir: String,
     pub volumes: Vec<String>,
     pub stop_signal: Option<String>,
+    /// By path: the index of the layer that is mounted there, read-only, and is not stacked.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub directories: BTreeMap<String, usize>,
 }
 
 impl fmt::Debug for ImageConfig {

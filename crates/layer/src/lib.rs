@@ -9,6 +9,7 @@ mod config;
 mod geometry;
 mod layer;
 mod manifest;
+mod origin;
 mod owner;
 mod table;
 pub mod volume;
@@ -19,6 +20,7 @@ pub use config::ImageConfig;
 pub use geometry::{BLOCK, Geometry, Level, MAX_BLOCKS};
 pub use layer::{Kind, Layer};
 pub use manifest::{Contents, MAX_LAYERS, MAX_MANIFEST_BYTES, Manifest};
+pub use origin::{ORIGIN_PATH, Origin};
 pub use owner::OwnerSecret;
 pub use table::Table;
 pub use writable::{

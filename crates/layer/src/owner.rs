@@ -14,6 +14,16 @@ pub struct OwnerSecret {
 }
 
 impl OwnerSecret {
+    /// Set in the epoch of what credentials seal.
+    pub const DELEGATED: u32 = 1 << 31;
+
+    /// What the owner's credentials seal with. It opens nothing that this one sealed, and no log.
+    #[must_use]
+    pub fn delegated(&self) -> Self {
+        let secret = self.secret.derive("tcx v1 credentials", &[&self.epoch.to_be_bytes()]);
+        Self { epoch: self.epoch | Self::DELEGATED, secret }
+    }
+
     /// The key for the file system whose bytes, in whole blocks, have the digest `contents`:
     /// 64 bytes for AES-XTS, then 32 for the HMAC.
     pub fn layer_key(&self, contents: Digest) -> Secret<96> {

@@ -3,7 +3,7 @@
 use x509_parser::{oid_registry::OID_SIG_ED25519, prelude::*};
 
 use crate::{
-    Digest, PublicKey, Result, Subject, Time, Validity, encoding::fixed, refusal, remembered, require,
+    Digest, PublicKey, Result, Scope, Subject, Time, Validity, encoding::fixed, refusal, remembered, require,
 };
 
 pub(crate) struct Certificate<'a>(X509Certificate<'a>);
@@ -26,11 +26,19 @@ impl<'a> Certificate<'a> {
         fixed(&info.subject_public_key.data, "a certificate's key").map(PublicKey)
     }
 
-    /// The domain and the subject.
-    pub fn identity(&self) -> Result<(Digest, Subject)> {
+    /// The digest of its SubjectPublicKeyInfo, of any algorithm.
+    pub fn key_info(&self) -> Digest {
+        Digest::of(self.0.public_key().raw)
+    }
+
+    /// The domain, the subject, and the scope of an owner's credential.
+    pub fn identity(&self) -> Result<(Digest, Subject, Option<Scope>)> {
         let names = self.0.subject_alternative_name().ok().flatten();
         match names.as_ref().map(|names| &names.value.general_names[..]) {
-            Some([GeneralName::URI(uri)]) => Subject::parse(uri),
+            Some([GeneralName::URI(uri)]) => {
+                let (uri, scope) = Scope::split(uri)?;
+                Subject::parse(uri).map(|(domain, subject)| (domain, subject, scope))
+            }
             _ => Err(refusal!(BadCertificate, "a certificate does not name exactly one tcx identity")),
         }
     }

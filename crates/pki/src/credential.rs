@@ -2,12 +2,12 @@
 
 use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer,
-    KeyUsagePurpose, SanType,
+    KeyUsagePurpose, PublicKeyData, SanType,
 };
 
 use crate::{
-    Chain, Domain, PublicKey, Refusal, Result, Role, SigningKey, Subject, Time, domain::ON_ONE_MACHINE,
-    refusal,
+    Chain, Domain, PublicKey, Refusal, Result, Role, Scope, SigningKey, Subject, Time,
+    domain::ON_ONE_MACHINE, refusal,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -43,15 +43,34 @@ impl Credential {
 
     /// Certifies `key` as `subject`'s, and returns its whole chain.
     pub fn issue(&self, subject: &Subject, key: PublicKey, validity: Validity) -> Result<Chain> {
+        self.issue_within(subject, None, key, validity)
+    }
+
+    /// The same, for an owner's credential if there is a `scope`.
+    pub fn issue_within(
+        &self,
+        subject: &Subject,
+        scope: Option<&Scope>,
+        key: PublicKey,
+        validity: Validity,
+    ) -> Result<Chain> {
+        let uri = subject.uri(self.domain.id()) + &scope.map(Scope::path).unwrap_or_default();
         let common_name = format!("tcx {} {}", subject.role.label(), key.id().short());
         let mut parameters = parameters(subject.role, &common_name, validity);
-        parameters.subject_alt_names =
-            vec![SanType::URI(subject.uri(self.domain.id()).try_into().map_err(failed)?)];
+        parameters.subject_alt_names = vec![SanType::URI(uri.try_into().map_err(failed)?)];
+        self.certify(parameters, &key)
+    }
+
+    pub(crate) fn certify(
+        &self,
+        mut parameters: CertificateParams,
+        key: &impl PublicKeyData,
+    ) -> Result<Chain> {
         parameters.serial_number = Some(crate::random::<16>().to_vec().into());
 
         let own = self.chain.first().map_or(self.domain.der(), Vec::as_slice);
         let issuer = Issuer::from_ca_cert_der(&own.into(), &self.key).map_err(failed)?;
-        let certificate = parameters.signed_by(&key, &issuer).map_err(failed)?;
+        let certificate = parameters.signed_by(key, &issuer).map_err(failed)?;
         Ok([certificate.der().to_vec()].into_iter().chain(self.chain.clone()).collect())
     }
 
@@ -62,7 +81,7 @@ impl Credential {
     }
 }
 
-fn parameters(role: Role, common_name: &str, validity: Validity) -> CertificateParams {
+pub(crate) fn parameters(role: Role, common_name: &str, validity: Validity) -> CertificateParams {
     let mut parameters = CertificateParams::default();
     parameters.distinguished_name = DistinguishedName::new();
     parameters.distinguished_name.push(DnType::CommonName, common_name);
@@ -83,6 +102,6 @@ fn parameters(role: Role, common_name: &str, validity: Validity) -> CertificateP
     parameters
 }
 
-fn failed(error: rcgen::Error) -> Refusal {
+pub(crate) fn failed(error: rcgen::Error) -> Refusal {
     refusal!(Internal, "cannot issue a certificate: {error}")
 }

@@ -2,8 +2,11 @@
 
 use std::sync::Arc;
 
+use base64::{Engine, engine::general_purpose::STANDARD};
+
 use crate::{
-    Digest, PublicKey, Result, Role, Subject, Time, Validity, certificate::Certificate, refusal, require,
+    Digest, PublicKey, Result, Role, Scope, Subject, Time, Validity, certificate::Certificate, refusal,
+    require,
 };
 
 /// DER certificates, from the subject's own up to, but not including, the root.
@@ -29,6 +32,8 @@ pub struct Peer {
     pub validity: Validity,
     /// Who issued the certificate, unless the root did.
     pub issuer: Option<Box<Peer>>,
+    /// Set for an owner's limited credential.
+    pub scope: Option<Scope>,
 }
 
 impl Domain {
@@ -44,6 +49,12 @@ impl Domain {
 
     pub fn der(&self) -> &[u8] {
         &self.root
+    }
+
+    /// The root, as TLS clients take an authority.
+    pub fn pem(&self) -> String {
+        let lines: String = self.root.chunks(48).map(|line| STANDARD.encode(line) + "\n").collect();
+        format!("-----BEGIN CERTIFICATE-----\n{lines}-----END CERTIFICATE-----\n")
     }
 
     pub fn id(&self) -> Digest {
@@ -82,7 +93,7 @@ impl Domain {
             .split_first()
             .ok_or_else(|| refusal!(BadCertificate, "the certificate of {role} is missing"))?;
         let certificate = Certificate::parse(leaf)?;
-        let (domain, subject) = certificate.identity()?;
+        let (domain, subject, scope) = certificate.identity()?;
         require!(
             domain == self.id,
             WrongDomain,
@@ -115,7 +126,7 @@ impl Domain {
             validity.from = validity.from.max(issuer.validity.from);
             validity.until = validity.until.min(issuer.validity.until);
         }
-        Ok(Peer { subject, key: certificate.key()?, validity, issuer })
+        Ok(Peer { subject, key: certificate.key()?, validity, issuer, scope })
     }
 }
 

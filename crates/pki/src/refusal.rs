@@ -65,6 +65,7 @@ pub enum Code {
     BadCertificate,
     ExpiredCertificate,
     RetiredKey,
+    RevokedCredential,
     WrongRole,
     WrongDomain,
     BadToken,

@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use tcx_pki::{Digest, Name, Result, refusal, require, statements::Mode};
+use tcx_pki::{Digest, Name, Peer, Power, Result, refusal, require, statements::Mode};
 
-use crate::{ContainerRequest, Logs, Policy, signals};
+use crate::{ContainerRequest, Logs, Policy, network::Door, signals};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Caller {
@@ -81,6 +81,8 @@ pub enum Action<'a> {
     RunTool,
     /// The output is already sealed if the grant says so.
     ReadOutput,
+    /// The same, of a container's first process.
+    ReadLog,
     /// The latest output again, in the clear.
     ReadHistory,
     /// A termination message.
@@ -121,6 +123,11 @@ pub struct Allowed(());
 
 pub fn decide(bound: Option<&Bound>, caller: &Caller, action: Action<'_>) -> Result<Allowed> {
     let (is_host, network) = (*caller == Caller::Host, bound.map(|bound| &bound.policy.terms().network));
+    let is_closed = |door| !is_host && network.is_some_and(|own| own.deny_owner.contains(&door));
+    if let Some(door) = action.door().filter(|door| is_closed(*door)) {
+        let id = driven_by(bound, caller)?.id().short();
+        return Err(refusal!(NotGranted, "grant {id} denies its owner {door} (deny_owner)"));
+    }
     match action {
         Action::Attest => require!(
             *caller != Caller::Host,
@@ -207,7 +214,8 @@ pub fn decide(bound: Option<&Bound>, caller: &Caller, action: Action<'_>) -> Res
         | Action::Pause
         | Action::Limit
         | Action::Measure
-        | Action::ReadOutput => {
+        | Action::ReadOutput
+        | Action::ReadLog => {
             driven_by(bound, caller)?;
         }
         Action::Create { container, image, request, brings_key } => {
@@ -231,7 +239,7 @@ pub fn decide(bound: Option<&Bound>, caller: &Caller, action: Action<'_>) -> Res
         Action::Kill { container, signal, stop_signal, all } => {
             let policy = driven_by(bound, caller)?;
             let id = policy.id().short();
-            if *caller == Caller::Host && signal != signals::KILL {
+            if (is_host || is_closed(Door::Exec)) && signal != signals::KILL {
                 require!(
                     signal == stop_signal || policy.container(container)?.signals.contains(&signal),
                     NotGranted,
@@ -315,6 +323,53 @@ pub fn decide(bound: Option<&Bound>, caller: &Caller, action: Action<'_>) -> Res
         }
     }
     Ok(Allowed(()))
+}
+
+impl Action<'_> {
+    /// Whether an owner's credential may ask for this. [`decide`] then treats it as its owner.
+    pub fn require_within(&self, owner: &Peer) -> Result<()> {
+        match self {
+            Self::Attest => Ok(()),
+            Self::BindStored | Self::BindOneOff { .. } => owner.require_unlimited(),
+            _ if self.door() == Some(Door::Logs) => owner.require(Power::Logs),
+            _ => owner.require(Power::Exec),
+        }
+    }
+
+    /// `None` if an owner gains nothing by it that the host lacks, or it needs another that has one.
+    fn door(&self) -> Option<Door> {
+        match self {
+            Self::Exec { .. } | Self::Bring => Some(Door::Exec),
+            Self::RunTool | Self::Archive => Some(Door::Cp),
+            Self::Forward { .. } => Some(Door::PortForward),
+            Self::ReadLog | Self::ReadHistory | Self::ReadMessage { .. } | Self::ListChannels => {
+                Some(Door::Logs)
+            }
+            Self::BindStored
+            | Self::BindOneOff { .. }
+            | Self::Attest
+            | Self::AttachWritable
+            | Self::Configure
+            | Self::Create { .. }
+            | Self::Start
+            | Self::Wait
+            | Self::Delete
+            | Self::Kill { .. }
+            | Self::Resize { .. }
+            | Self::WriteStdin { .. }
+            | Self::DriveExec { .. }
+            | Self::TouchOwners
+            | Self::Pause
+            | Self::Limit
+            | Self::Measure
+            | Self::Share { .. }
+            | Self::ReadOutput
+            | Self::Fill { .. }
+            | Self::Accept { .. }
+            | Self::OpenVolume { .. }
+            | Self::CloseVolumes => None,
+        }
+    }
 }
 
 fn owner_only<'a>(bound: Option<&'a Bound>, caller: &Caller, what: &str) -> Result<&'a Policy> {

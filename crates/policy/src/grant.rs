@@ -5,14 +5,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use tcx_pki::{
-    BoxPublic, Digest, Document, Domain, Name, Peer, Result, Role, Time, encoding::from_json, refusal,
-    require,
+    BoxPublic, Digest, Document, Domain, Name, Peer, Power, Result, Role, Time, encoding::from_json, refusal,
+    require, statements::Mode,
 };
 
 use crate::{
     Share, Tmpfs, Ulimit, capabilities,
     names::{check_mount_point, check_sysctl},
-    network::Network,
+    network::{Door, Network},
     pod::{Member, Pod},
     secrets::{SecretName, Secrets},
     volumes::Mounts,
@@ -183,6 +183,7 @@ impl Policy {
             "the grant is for domain {}",
             terms.domain.short()
         );
+        grant.signer.require(Power::Grant)?;
         let signer = &grant.signer.subject.name;
         require!(
             terms.owner == *signer,
@@ -224,6 +225,33 @@ impl Policy {
         self.terms.is_open()
     }
 
+    /// What the Deploy Service and the agent both require of a bind. `pinned` is from the VM's launch data.
+    pub fn require_launch(&self, mode: Mode, pinned: Option<Digest>, resumes_disk: bool) -> Result<()> {
+        let (id, Network { tls, deny_owner, verifiable, .. }) = (self.id.short(), &self.terms.network);
+        require!(
+            pinned.is_none_or(|pinned| pinned == self.id),
+            NotGranted,
+            "the VM was launched for another grant than {id}"
+        );
+        require!(
+            mode == Mode::Granted || (tls.ports.is_empty() && deny_owner.is_empty() && !verifiable),
+            NotGranted,
+            "in {mode} mode the owner drives the VM, so tls, deny-owner and verifiable would promise nothing; seal the image, and use `tcx grant`"
+        );
+        require!(
+            !verifiable || pinned.is_some(),
+            NotGranted,
+            "grant {id} is verifiable, and the VM was not launched for it; start it again, or upgrade tcx on its host"
+        );
+        // The Deploy Service has the key of such a disk, and could write other programs to it.
+        require!(
+            !verifiable || !resumes_disk,
+            NotGranted,
+            "grant {id} is verifiable, so its VM takes no earlier VM's disk; make a new container"
+        );
+        Ok(())
+    }
+
     /// The same terms, and so the same id, with another expiry.
     pub fn renewed(&self, expires: Option<Time>) -> Grant {
         Grant { version: Grant::VERSION, terms: self.document.clone(), expires }
@@ -257,6 +285,16 @@ impl Terms {
         self.containers.iter().flat_map(ContainerGrant::secret_names).chain(keys).collect()
     }
 
+    /// With no output for an owner who is denied it.
+    #[must_use]
+    pub fn settled(self) -> Self {
+        if self.contradicts_on_logs() { Self { logs: Logs::Nobody, ..self } } else { self }
+    }
+
+    fn contradicts_on_logs(&self) -> bool {
+        matches!(self.logs, Logs::Owner(_)) && self.network.deny_owner.contains(&Door::Logs)
+    }
+
     fn is_open(&self) -> bool {
         self.pod.as_ref().is_some_and(|pod| pod.is_open)
     }
@@ -264,8 +302,13 @@ impl Terms {
     fn validate(&self) -> Result<()> {
         self.network.validate()?;
         self.validate_volumes()?;
+        require!(
+            !self.contradicts_on_logs(),
+            Malformed,
+            "the output is encrypted to an owner who is denied it"
+        );
         let mut forwards = self.pod.iter().flat_map(|pod| &pod.forwards);
-        if let Some(port) = forwards.find(|port| self.network.inbound.contains_key(port)) {
+        if let Some(port) = forwards.find(|port| self.network.guards(**port)) {
             return Err(refusal!(
                 Malformed,
                 "port {port} is wrapped, and `--allow port/{port}` would let the host past that; use `tcx port-forward`"

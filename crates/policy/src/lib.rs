@@ -21,7 +21,7 @@ pub mod volumes;
 pub use decide::{Action, Allowed, Bound, Caller, decide};
 pub use grant::{ContainerGrant, Grant, Logs, Policy, Terms, check_id_prefix};
 pub use hosts::with_own_localhost;
-pub use names::{is_host_name, is_plain_name};
+pub use names::{check_mount_point, is_host_name, is_plain_name};
 pub use request::{ContainerRequest, DEFAULT_PATH};
 pub use share::Share;
 pub use spec::{INIT_PATH, Layout, Plan, SANDBOX_FILES, SANDBOX_SOCKETS, pid_holder_spec};

@@ -16,7 +16,7 @@ pub fn is_host_name(name: &str) -> bool {
     is_plain_name(name, 64)
 }
 
-pub(crate) fn check_mount_point(what: &str, path: &str) -> Result<()> {
+pub fn check_mount_point(what: &str, path: &str) -> Result<()> {
     let is_plain = path
         .strip_prefix('/')
         .is_some_and(|rest| rest.split('/').all(|part| !matches!(part, "" | "." | "..")));

@@ -1,8 +1,10 @@
-//! What a grant says of the sandbox's connections: channels, wrapped ports, the host's proxy, and the
-//! agent's socket for applications.
+//! What a grant says of the sandbox's connections: channels, wrapped ports, the host's proxy, the
+//! agent's socket for applications, its clients' TLS and its owner's console.
 
 mod api;
+mod door;
 mod pattern;
+mod tls;
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -11,7 +13,9 @@ use tcx_pki::{Digest, Name, Result, encoding::to_json, refusal, require};
 
 pub use self::{
     api::{API_SOCKET_NAME, Api},
+    door::Door,
     pattern::{Pattern, Peers},
+    tls::Tls,
 };
 use crate::grant::is_default;
 
@@ -28,6 +32,8 @@ pub const KEYS: [&str; 10] = [
     "key-service",
     "key",
 ];
+/// The same, for what its clients may rely on.
+pub const CLIENT_KEYS: [&str; 5] = ["tls", "tls-name", "acme", "deny-owner", "verifiable"];
 /// In a container.
 pub const SOCKET_DIRECTORY: &str = "/run/tcx";
 pub const SOCKET_NAME: &str = "channels.sock";
@@ -66,6 +72,14 @@ pub struct Network {
     pub proxy_out: BTreeSet<u16>,
     #[serde(skip_serializing_if = "is_default")]
     pub api: Api,
+    #[serde(skip_serializing_if = "is_default")]
+    pub tls: Tls,
+    /// What its own owner may not do.
+    #[serde(skip_serializing_if = "is_default")]
+    pub deny_owner: BTreeSet<Door>,
+    /// Whether only a VM whose launch data commit to this grant can be bound to it.
+    #[serde(skip_serializing_if = "is_default")]
+    pub verifiable: bool,
 }
 
 pub type Headers = Vec<(String, String)>;
@@ -81,7 +95,8 @@ pub struct Outbound {
 impl Network {
     /// Adds what an option says, or an annotation, whose rules are between spaces or semicolons.
     pub fn add(&mut self, key: &str, value: &str) -> Result<()> {
-        let is_list = matches!(key, "name" | "proxy-in" | "proxy-out" | "key");
+        let is_list =
+            matches!(key, "name" | "proxy-in" | "proxy-out" | "key" | "tls" | "tls-name" | "deny-owner");
         let is_between = |c: char| c.is_whitespace() || c == ';' || (is_list && c == ',');
         // Spaces after a comma are within one rule.
         let value = value.split(',').map(str::trim).collect::<Vec<_>>().join(",");
@@ -92,7 +107,7 @@ impl Network {
 
     /// The key of an annotation, if it is one of these.
     pub fn key_of(annotation: &str) -> Option<&str> {
-        annotation.strip_prefix("io.tcx.").filter(|key| KEYS.contains(key))
+        annotation.strip_prefix("io.tcx.").filter(|key| KEYS.contains(key) || CLIENT_KEYS.contains(key))
     }
 
     pub fn add_probe(&mut self, port: u16, path: String, headers: Headers) -> Result<()> {
@@ -107,7 +122,16 @@ impl Network {
     }
 
     pub fn is_wrapped(&self) -> bool {
-        !self.inbound.is_empty() || !self.outbound.is_empty()
+        self.guarded().next().is_some() || !self.outbound.is_empty()
+    }
+
+    /// Its own ports that the network reaches only through the agent.
+    pub fn guarded(&self) -> impl Iterator<Item = u16> {
+        self.inbound.keys().chain(&self.tls.ports).copied()
+    }
+
+    pub fn guards(&self, port: u16) -> bool {
+        self.guarded().any(|own| own == port)
     }
 
     /// Whether its containers get [`SOCKET_DIRECTORY`].
@@ -123,18 +147,30 @@ impl Network {
     pub fn validate(&self) -> Result<()> {
         require!(self.names.len() <= MAX_NAMES, Malformed, "a workload has at most {MAX_NAMES} names");
         self.api.validate()?;
+        self.tls.validate()?;
+        if let Some(port) = self.tls.ports.iter().find(|port| self.inbound.contains_key(port)) {
+            return Err(refusal!(
+                Malformed,
+                "port {port} is both wrapped and open to anyone's TLS; choose one"
+            ));
+        }
         let ports = || {
             let targets = self.outbound.iter().flat_map(|(port, rule)| [port, &rule.port]);
-            self.inbound.keys().chain(targets).chain(&self.proxy_in).chain(&self.proxy_out)
+            self.inbound
+                .keys()
+                .chain(targets)
+                .chain(&self.proxy_in)
+                .chain(&self.proxy_out)
+                .chain(&self.tls.ports)
         };
-        let count = self.inbound.len() + self.outbound.len() + self.proxy_in.len() + self.proxy_out.len();
+        let count = self.guarded().count() + self.outbound.len() + self.proxy_in.len() + self.proxy_out.len();
         require!(count <= MAX_PORTS, Malformed, "at most {MAX_PORTS} ports can be wrapped or proxied");
         if let Some(port) = ports().find(|port| **port == 0 || AGENT_PORTS.contains(port)) {
             return Err(refusal!(Malformed, "port {port} cannot be wrapped or proxied; choose another"));
         }
         let mut proxied = self.proxy_in.iter().chain(&self.proxy_out);
         let dialled = || self.proxy_out.iter().find(|port| self.outbound.contains_key(port));
-        if let Some(port) = proxied.find(|port| self.inbound.contains_key(port)).or_else(dialled) {
+        if let Some(port) = proxied.find(|port| self.guards(**port)).or_else(dialled) {
             return Err(refusal!(
                 Malformed,
                 "port {port} is wrapped, and proxying it would let the host past that; choose one"
@@ -145,7 +181,7 @@ impl Network {
         }
         for (port, probes) in &self.probes {
             require!(
-                self.inbound.contains_key(port),
+                self.guards(*port),
                 Malformed,
                 "port {port} has a probe and is not wrapped; wrap it, or leave the probe out"
             );
@@ -164,6 +200,16 @@ impl Network {
             "channels" => self.channels = flag()?,
             "attestation" => self.api.attestation = flag()?,
             "key-service" => self.api.key_service = flag()?,
+            "tls" => drop(self.tls.ports.insert(port(rule)?)),
+            "tls-name" => {
+                let name = rule.trim_end_matches('.').to_ascii_lowercase();
+                tls::check_name(&name)?;
+                self.tls.names.insert(name);
+            }
+            "acme" => self.tls.acme = flag()?,
+            "deny-owner" if rule == "all" => self.deny_owner.extend(Door::ALL),
+            "deny-owner" => drop(self.deny_owner.insert(rule.parse()?)),
+            "verifiable" => self.verifiable = flag()?,
             "key" => self.api.add_key(rule)?,
             "wrap" => {
                 let (own, peers) = sides("PORT=PEER,..., such as 6379=web,bob/*")?;

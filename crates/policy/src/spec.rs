@@ -46,6 +46,8 @@ pub struct Plan {
     pub scratch: BTreeMap<String, Scratch>,
     /// Those of the grant's that the request has.
     pub copies: BTreeMap<String, Copied>,
+    /// The image's sealed directories: each path, with its layer's index.
+    pub directories: BTreeMap<String, usize>,
     pub stop_signal: u32,
     pub stdin: bool,
     pub terminal: bool,
@@ -64,7 +66,7 @@ pub struct Layout<'a> {
     /// Where each of its shares is mounted: with `nosymfollow`, which crun lacks, unless it is trusted.
     pub shares: &'a [String],
     pub init: &'a str,
-    /// What is behind each of its scratch and persistent volumes, its copies and its termination message, by path.
+    /// What is behind each of its scratch and persistent volumes, its copies, its sealed directories and its termination message, by path.
     pub pods: &'a BTreeMap<String, String>,
     /// The PID namespace to join, if not one of its own.
     pub pids: Option<&'a str>,
@@ -147,6 +149,7 @@ impl Plan {
             args,
             scratch,
             copies,
+            directories: config.directories.clone(),
             shares: shares.collect(),
             env,
             user: grant.user.as_ref().unwrap_or(&config.user).clone(),
@@ -166,6 +169,13 @@ impl Plan {
             "{} holds the secret files; move the mount that is there",
             secrets::DIRECTORY
         );
+        for path in plan.directories.keys() {
+            require!(
+                plan.mount_points().filter(|other| other.starts_with(path)).count() == 1,
+                NotGranted,
+                "a mount lies on or below one of the image's sealed directories; move it"
+            );
+        }
         plan.require_nothing_below_shares()?;
         Ok(plan)
     }
@@ -188,6 +198,7 @@ impl Plan {
             .scratch
             .keys()
             .chain(self.copies.keys())
+            .chain(self.directories.keys())
             .chain(self.message())
             .chain(self.persistent().keys());
         let guests = ["/etc/resolv.conf", "/etc/hosts", "/etc/hostname"]
@@ -354,6 +365,7 @@ impl Plan {
         for (path, source) in layout.pods {
             let options = match self.scratch.get(path) {
                 _ if self.copies.contains_key(path) => "bind,rprivate,nosuid,nodev,ro",
+                _ if self.directories.contains_key(path) => "bind,rprivate,nosuid,nodev,ro",
                 _ if self.persistent().get(path).is_some_and(|mount| mount.read_only) => {
                     "bind,rprivate,nodev,ro"
                 }

@@ -6,7 +6,7 @@ use tcx_layer::ImageConfig;
 use tcx_pki::{Digest, Result};
 use tcx_policy::{
     ContainerGrant, ContainerRequest, Grant, Logs, Plan, Share, Terms,
-    network::{KEYS, Network, Pattern},
+    network::{CLIENT_KEYS, KEYS, Network, Pattern},
 };
 
 fn network(rules: &[(&str, &str)]) -> Result<Network> {
@@ -107,9 +107,76 @@ proptest! {
     }
 
     #[test]
-    fn any_rule_is_refused_or_comes_back_whole(key in proptest::sample::select(&KEYS[..]), text in "(80|0|=|80=|:|,|;| |a|/|\\*|true|é){0,6}") {
+    fn any_rule_is_refused_or_comes_back_whole(key in proptest::sample::select([&KEYS[..], &CLIENT_KEYS].concat()), text in "(80|0|=|80=|:|,|;| |a|/|\\*|true|all|cp|é){0,6}") {
         if let Ok(parsed) = network(&[(key, &text)]) {
             prop_assert_eq!(serde_json::from_str::<Network>(&serde_json::to_string(&parsed).unwrap()).unwrap(), parsed);
         }
+    }
+}
+
+#[test]
+fn what_clients_rely_on_is_stored_as_it_was() {
+    let all = network(&[
+        ("tls", "443, 8443"),
+        ("tls-name", "API.example. b"),
+        ("acme", "true"),
+        ("deny-owner", "all"),
+        ("verifiable", "true"),
+        ("probe", "443=/up"),
+    ]);
+    let stored = r#"{"probes":{"443":{"/up":[]}},"tls":{"ports":[443,8443],"names":["api.example","b"],"acme":true},"deny_owner":["exec","cp","port-forward","logs"],"verifiable":true}"#;
+    assert_eq!(serde_json::to_string(all.as_ref().unwrap()).unwrap(), stored);
+    assert_eq!(serde_json::from_str::<Network>(stored).unwrap(), all.unwrap());
+}
+
+#[test]
+fn mistakes_and_ways_around_a_tls_port_are_refused() {
+    let (port, name) = (("tls", "443"), ("tls-name", "a"));
+    for (rules, words) in [
+        (&[port][..], "both a port and a name"),
+        (&[name], "both a port and a name"),
+        (&[("acme", "true")], "both a port and a name"),
+        (&[port, ("tls-name", "*.example")], "no wildcard"),
+        (&[port, ("tls-name", "10.0.0.1")], "give a DNS name"),
+        (&[port, ("tls-name", "a..b")], "give a DNS name"),
+        (&[("tls", "65443"), name], "choose another"),
+        (&[port, name, ("wrap", "443=*")], "choose one"),
+        (&[port, name, ("proxy-in", "443")], "let the host past"),
+        (&[("deny-owner", "shell")], "is not exec, cp"),
+    ] {
+        assert!(network(rules).is_err_and(|refusal| refusal.message.contains(words)), "{rules:?}");
+    }
+    let pod = Some(tcx_policy::pod::Pod { forwards: [443].into(), is_open: false });
+    let forwarded =
+        Terms { pod, ..terms(network(&[port, name]).unwrap(), ContainerGrant::new(Digest([1; 32]))) };
+    assert!(Grant::new(&forwarded, None).is_err_and(|refusal| refusal.message.contains("--allow port/443")));
+}
+
+#[test]
+fn no_output_is_encrypted_to_an_owner_who_is_denied_it() {
+    let logs = Logs::Owner(tcx_pki::BoxKey::from_seed(&tcx_pki::Secret::random()).public());
+    let denied = Terms {
+        logs,
+        ..terms(network(&[("deny-owner", "logs")]).unwrap(), ContainerGrant::new(Digest([1; 32])))
+    };
+    assert!(Grant::new(&denied, None).is_err_and(|refusal| refusal.message.contains("who is denied it")));
+    assert_eq!(denied.settled().logs, Logs::Nobody);
+}
+
+#[test]
+fn nothing_is_mounted_over_a_sealed_directory() {
+    let config = ImageConfig {
+        cmd: vec!["a".into()],
+        directories: [("/m/odel".into(), 0)].into(),
+        ..ImageConfig::default()
+    };
+    for (path, is_allowed) in [("/m", false), ("/m/odel", false), ("/m/odel/a", false), ("/m/odel2", true)] {
+        let container = ContainerGrant {
+            shares: [(path.into(), Share::default())].into(),
+            ..ContainerGrant::new(Digest([1; 32]))
+        };
+        let request =
+            ContainerRequest { shares: [(path.into(), false)].into(), ..ContainerRequest::default() };
+        assert_eq!(Plan::new(&config, &container, &request).is_ok(), is_allowed, "{path}");
     }
 }

@@ -4,6 +4,8 @@
 //! checked straight afterwards, by [`Domain::verify`], so that a refusal keeps its reason.
 //! No function here hands out a connection that has not passed both.
 
+pub mod public;
+
 use std::sync::Arc;
 
 use rustls::{
@@ -15,7 +17,7 @@ use rustls::{
     sign::{CertifiedKey, SingleCertAndKey},
 };
 use tcx_pki::{Credential, Digest, Domain, Refusal, Result, Role, Time, refusal, require};
-use tokio_rustls::{TlsAcceptor, TlsConnector};
+use tokio_rustls::{LazyConfigAcceptor, StartHandshake, TlsConnector};
 
 use crate::{CALL_TIMEOUT, Io, Session, deadline};
 
@@ -42,17 +44,18 @@ pub async fn connect<T: Io>(io: T, server: Server, credential: Option<&Credentia
         .with_protocol_versions(&[&rustls::version::TLS13])
         .map_err(failed)?
         .dangerous()
-        .with_custom_certificate_verifier(Arc::new(HoldsKey(provider.clone())));
+        .with_custom_certificate_verifier(Arc::new(HoldsKey::in_domain(&provider)));
     let mut config = match credential {
         Some(credential) => builder.with_client_cert_resolver(resolver(credential, &provider)?),
         None => builder.with_no_client_auth(),
     };
-    config.enable_sni = false;
+    // A host may be in several domains.
+    config.enable_sni = server.role == Role::Host;
     config.resumption = rustls::client::Resumption::disabled();
     config.alpn_protocols = vec![b"h2".into()];
 
-    let handshake =
-        TlsConnector::from(Arc::new(config)).connect(ServerName::try_from("tcx").map_err(failed)?, io);
+    let handshake = TlsConnector::from(Arc::new(config))
+        .connect(ServerName::try_from(name_of(server.domain)).map_err(failed)?, io);
     let io = deadline(CALL_TIMEOUT, "the TLS handshake", async { handshake.await.map_err(failed) }).await?;
 
     let (chain, root) =
@@ -80,16 +83,45 @@ pub async fn accept<T: Io>(
     credential: &Credential,
     now: Time,
 ) -> Result<(tokio_rustls::server::TlsStream<T>, Session)> {
+    answer(hello(io).await?, credential, now).await
+}
+
+/// [`accept`], as the first of `credentials` unless the client asks for another's domain. It gives which.
+pub async fn accept_among<T: Io>(
+    io: T,
+    credentials: &[(&Credential, Time)],
+) -> Result<(tokio_rustls::server::TlsStream<T>, Session, usize)> {
+    let hello = hello(io).await?;
+    let asked = hello.client_hello().server_name().map(str::to_owned);
+    let index = credentials.iter().position(|(own, _)| Some(name_of(own.domain.id())) == asked).unwrap_or(0);
+    let (credential, now) = credentials.get(index).ok_or_else(|| failed("there is no certificate"))?;
+    answer(hello, credential, *now).await.map(|(io, session)| (io, session, index))
+}
+
+fn name_of(domain: Digest) -> String {
+    format!("{}.tcx", domain.short())
+}
+
+async fn hello<T: Io>(io: T) -> Result<StartHandshake<T>> {
+    let hello = LazyConfigAcceptor::new(rustls::server::Acceptor::default(), io);
+    deadline(CALL_TIMEOUT, "the TLS handshake", async { hello.await.map_err(failed) }).await
+}
+
+async fn answer<T: Io>(
+    hello: StartHandshake<T>,
+    credential: &Credential,
+    now: Time,
+) -> Result<(tokio_rustls::server::TlsStream<T>, Session)> {
     let provider = provider();
     let mut config = ServerConfig::builder_with_provider(provider.clone())
         .with_protocol_versions(&[&rustls::version::TLS13])
         .map_err(failed)?
-        .with_client_cert_verifier(Arc::new(HoldsKey(provider.clone())))
+        .with_client_cert_verifier(Arc::new(HoldsKey::in_domain(&provider)))
         .with_cert_resolver(resolver(credential, &provider)?);
     config.send_tls13_tickets = 0;
     config.alpn_protocols = vec![b"h2".into()];
 
-    let handshake = TlsAcceptor::from(Arc::new(config)).accept(io);
+    let handshake = hello.into_stream(Arc::new(config));
     let io = deadline(CALL_TIMEOUT, "the TLS handshake", async { handshake.await.map_err(failed) }).await?;
     let peer = shown(io.get_ref().1)
         .map(|(chain, _)| credential.domain.verify(&chain, Domain::claimed_role(&chain)?, now))
@@ -138,7 +170,13 @@ fn failed(error: impl std::fmt::Display) -> Refusal {
 
 /// The handshake's half of the check: possession of the key.
 #[derive(Debug)]
-struct HoldsKey(Arc<CryptoProvider>);
+struct HoldsKey(Arc<CryptoProvider>, Vec<SignatureScheme>);
+
+impl HoldsKey {
+    fn in_domain(provider: &Arc<CryptoProvider>) -> Self {
+        Self(provider.clone(), vec![SignatureScheme::ED25519])
+    }
+}
 
 type Verdict<T> = Result<T, rustls::Error>;
 
@@ -164,7 +202,7 @@ macro_rules! signature_checks {
         }
 
         fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-            vec![SignatureScheme::ED25519]
+            self.1.clone()
         }
     };
 }

@@ -8,11 +8,15 @@ use super::{Tables, tables::places};
 const PAGE: u32 = 64;
 
 /// Each table, its key and its other columns. One comes after those that it refers to.
-const COPIED: [(&str, &str, &str); 15] = [
+const COPIED: [(&str, &str, &str); 19] = [
     ("settings", "only_row", "address, acceptance, authority"),
     ("restore", "only_row", "backed_up, restored, is_confirmed"),
     ("owners", "name", "key"),
     ("retired_keys", "owner, key", "successor"),
+    ("credentials", "owner, key", "name, powers, created, expires, revoked"),
+    ("origins", "owner, image, digest", "origin"),
+    ("served_names", "name", "owner, expires, challenge"),
+    ("acme_accounts", "owner", "key"),
     ("hosts", "name", "chip, address, revoked"),
     ("host_status", "name", "record"),
     ("host_evidence", "name", "time, evidence"),

@@ -17,7 +17,10 @@ use super::{
 };
 
 /// A database at version N has had the first N. One that was released never changes.
-const MIGRATIONS: &[&str] = &[include_str!("migrations/postgres/0001-initial.sql")];
+const MIGRATIONS: &[&str] = &[
+    include_str!("migrations/postgres/0001-initial.sql"),
+    include_str!("migrations/postgres/0002-credentials-and-clients.sql"),
+];
 
 /// Each statement sees all that was committed before the lock was won.
 const BEGIN: &str = "BEGIN ISOLATION LEVEL READ COMMITTED; LOCK TABLE schema_version IN EXCLUSIVE MODE";

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use tcx_evidence::{Acceptance, Measurement, Platform, Reference};
-use tcx_pki::{Code, Digest, Name, Time, statements::Mode, volume::State};
+use tcx_pki::{Code, Digest, Name, Scope, Time, statements::Mode, volume::State};
 
 pub struct Settings {
     pub address: String,
@@ -44,6 +44,20 @@ pub struct TokenRow {
     pub member: Member,
     pub name: Name,
     pub expires: Time,
+}
+
+pub struct CredentialRow {
+    pub key: Digest,
+    pub scope: Scope,
+    pub created: Time,
+    pub expires: Time,
+    pub revoked: bool,
+}
+
+pub struct ServedNameRow {
+    pub owner: Name,
+    pub expires: Time,
+    pub challenge: Option<Digest>,
 }
 
 pub struct FleetTokenRow {

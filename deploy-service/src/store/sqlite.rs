@@ -29,6 +29,7 @@ const MIGRATIONS: &[&str] = &[
     include_str!("migrations/0005-volumes.sql"),
     include_str!("migrations/0006-operations.sql"),
     include_str!("migrations/0007-retired-keys.sql"),
+    include_str!("migrations/0008-credentials-and-clients.sql"),
 ];
 
 const BUSY_TIMEOUT: Duration = Duration::from_secs(30);

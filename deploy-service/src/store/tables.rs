@@ -2,12 +2,12 @@
 
 use serde::Serialize;
 use tcx_evidence::Reference;
-use tcx_pki::{Digest, Name, Result, Time, encoding::to_json};
+use tcx_pki::{Digest, Name, Result, Scope, Time, encoding::to_json};
 use tcx_policy::secrets::SecretName;
 
 use super::{
-    BindRow, Event, FleetTokenRow, GrantFilter, GrantRow, GrantedImage, HostRow, HostStatus, NameRow,
-    ReferenceRow, Repeated, Restore, Settings, Tables, TokenRow, VolumeRow,
+    BindRow, CredentialRow, Event, FleetTokenRow, GrantFilter, GrantRow, GrantedImage, HostRow, HostStatus,
+    NameRow, ReferenceRow, Repeated, Restore, ServedNameRow, Settings, Tables, TokenRow, VolumeRow,
     sql::{Row, Sql, Value, values},
 };
 
@@ -170,6 +170,58 @@ impl Tables for Rows<'_> {
         self.all("SELECT key FROM retired_keys WHERE owner = ?1 ORDER BY key", values![owner], |row| {
             row.text(0)
         })
+    }
+
+    fn credentials(&self, owner: &Name, key: Option<Digest>) -> Result<Vec<CredentialRow>> {
+        let sql = "SELECT key, name, powers, created, expires, revoked FROM credentials
+                   WHERE owner = ?1 AND key BETWEEN ?2 AND ?3 ORDER BY created, name";
+        self.all(
+            sql,
+            values![owner, key.unwrap_or(Digest([0; 32])), key.unwrap_or(Digest([0xff; 32]))],
+            |row| {
+                Ok(CredentialRow {
+                    key: row.text(0)?,
+                    scope: Scope::parse(&row.text::<String>(1)?, &row.text::<String>(2)?)?,
+                    created: row.time(3)?,
+                    expires: row.time(4)?,
+                    revoked: row.flag(5)?,
+                })
+            },
+        )
+    }
+
+    fn put_credential(&self, owner: &Name, row: &CredentialRow) -> Result<()> {
+        let CredentialRow { key, scope, created, expires, revoked } = row;
+        let row = values![owner, *key, &scope.name, scope.listed(), *created, *expires, *revoked];
+        self.put("credentials", "owner, key", "name, powers, created, expires, revoked", row)
+    }
+
+    fn origins(&self, owner: &Name, image: Digest) -> Result<Vec<(String, String)>> {
+        let sql = "SELECT digest, origin FROM origins WHERE owner = ?1 AND image = ?2 ORDER BY digest";
+        self.all(sql, values![owner, image], |row| Ok((row.text(0)?, row.text(1)?)))
+    }
+
+    fn put_origin(&self, owner: &Name, image: Digest, digest: &str, origin: &str) -> Result<()> {
+        self.put("origins", "owner, image, digest", "origin", values![owner, image, digest, origin])
+    }
+
+    fn served_name(&self, name: &str) -> Result<Option<ServedNameRow>> {
+        self.one("SELECT owner, expires, challenge FROM served_names WHERE name = ?1", values![name], |row| {
+            Ok(ServedNameRow { owner: row.text(0)?, expires: row.time(1)?, challenge: row.text(2)? })
+        })
+    }
+
+    fn put_served_name(&self, name: &str, row: &ServedNameRow) -> Result<()> {
+        let row = values![name, &row.owner, row.expires, row.challenge];
+        self.put("served_names", "name", "owner, expires, challenge", row)
+    }
+
+    fn acme_key(&self, owner: &Name) -> Result<Option<Vec<u8>>> {
+        self.one("SELECT key FROM acme_accounts WHERE owner = ?1", values![owner], |row| row.bytes(0))
+    }
+
+    fn put_acme_key(&self, owner: &Name, key: &[u8]) -> Result<()> {
+        self.put("acme_accounts", "owner", "key", values![owner, key])
     }
 
     fn hosts(&self) -> Result<Vec<HostRow>> {

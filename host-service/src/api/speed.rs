@@ -30,6 +30,6 @@ impl Speed for Api {
     }
 
     async fn ready(&self, _: Request<Empty>) -> Reply<Empty> {
-        reply(self.require_root().and_then(|()| self.parts.host.root_vm.readiness()).map(|()| Empty {}))
+        reply(self.require_root().and_then(|()| self.parts.host.domains.readiness()).map(|()| Empty {}))
     }
 }

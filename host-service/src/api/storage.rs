@@ -9,7 +9,7 @@ use tcx_proto::{
 };
 use tonic::Request;
 
-use super::{Api, uninterrupted};
+use super::{Api, Caller, uninterrupted};
 use crate::{
     error::blocking,
     quota,
@@ -25,8 +25,15 @@ impl Storage for Api {
     async fn remove(&self, request: Request<RemoveVolumeRequest>) -> Reply<Empty> {
         let RemoveVolumeRequest { owner, id } = request.into_inner();
         let remove = async {
-            let shelf = Shelf::of(&self.parts.host.config, &self.owner_or(&owner)?);
-            blocking(move || shelf.remove(&id)).await.map(|()| Empty {})
+            self.require_unlimited()?;
+            let owner = self.owner_or(&owner)?;
+            let domains = match &self.caller {
+                Caller::Root(_) => self.parts.host.domains.all().to_vec(),
+                Caller::Remote(_, domain) => vec![domain.clone()],
+            };
+            blocking(move || domains.iter().try_for_each(|domain| Shelf::of(domain, &owner).remove(&id)))
+                .await
+                .map(|()| Empty {})
         };
         reply(remove.await)
     }
@@ -43,7 +50,10 @@ impl Api {
             WrongRole,
             "only root on the host itself may name a path"
         );
-        let (shelf, most) = (Shelf::of(config, &owner), config.limit_of(&owner, quota::UNLIMITED).disk_mib);
+        let (shelf, most) = (
+            Shelf::of(self.parts.host.domains.of(&vm.record())?, &owner),
+            config.limit_of(&owner, quota::UNLIMITED).disk_mib,
+        );
         let open = async move {
             match tenant {
                 Some(tenant) => tenant.with_store(move |store, vms| store.open_volume(&volume, vms)).await,

@@ -46,7 +46,8 @@ impl Tenancy for Api {
 
     async fn get_quota(&self, _: Request<Empty>) -> Reply<Quota> {
         let quota = async {
-            let ((tenant, terms), credential) = (self.as_tenant()?, &self.parts.host.credential);
+            let ((tenant, terms), credential) =
+                (self.as_tenant()?, &self.parts.host.domains.first().credential);
             Ok(Quota {
                 host: credential
                     .domain

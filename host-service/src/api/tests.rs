@@ -7,7 +7,7 @@ use tcx_transport::{ask, channel, serve, tls};
 use tonic::transport::Channel;
 
 use super::*;
-use crate::{collateral::Collateral, deploy::DeployLink, platform::Processor, user::User};
+use crate::{collateral::Collateral, platform::Processor, user::User};
 
 const ALWAYS: Validity = Validity { from: Time(0), until: Time(1) };
 
@@ -41,21 +41,29 @@ impl Scene {
             processor: Processor::open(&config).unwrap(),
             collateral: Collateral::open(&config).unwrap(),
             user: User { uid: 1, gid: 1 },
-            deploy: DeployLink::new(String::new(), credential.clone()),
-            root_vm: Default::default(),
-            credential,
+            domains: Membership::new(credential, String::new(), dir.path().into(), true).into(),
             config,
         };
         Self { root, parts: Parts::open(Arc::new(host)).await.unwrap(), _dir: dir }
     }
 
     async fn connect(&self, caller: Option<&Credential>) -> Client {
+        self.connect_among(&[self.parts.host.domains.first()], self.root.domain.id(), caller).await
+    }
+
+    async fn connect_among(
+        &self,
+        domains: &[&Arc<Membership>],
+        domain: Digest,
+        caller: Option<&Credential>,
+    ) -> Client {
         let (near, far) = tokio::io::duplex(1 << 16);
-        let wanted = tls::Server { domain: self.root.domain.id(), role: Role::Host, now: Some(Time(0)) };
-        let accept = tls::accept(far, &self.parts.host.credential, Time(0));
-        let (connected, (io, session)) =
-            tokio::try_join!(tls::connect(near, wanted, caller), accept).unwrap();
-        tokio::spawn(serve(io, self.parts.server(Caller::Remote(session)), None));
+        let wanted = tls::Server { domain, role: Role::Host, now: Some(Time(0)) };
+        let credentials: Vec<_> = domains.iter().map(|domain| (&domain.credential, Time(0))).collect();
+        let (connected, (io, session, index)) =
+            tokio::try_join!(tls::connect(near, wanted, caller), tls::accept_among(far, &credentials))
+                .unwrap();
+        tokio::spawn(serve(io, self.parts.server(Caller::Remote(session, domains[index].clone())), None));
         let channel = channel(connected.io).await.unwrap();
         Client {
             host: HostClient::new(channel.clone()),
@@ -91,7 +99,7 @@ async fn by_default_an_owner_may_only_look_and_call_as_an_owner() {
     let mut client = scene.owner("a").await;
     ask("", client.host.list(Empty {})).await.unwrap();
     assert_eq!(refusals_of_changes(&mut client).await, [Code::WrongRole; 10]);
-    let mut host = scene.connect(Some(&scene.parts.host.credential)).await;
+    let mut host = scene.connect(Some(&scene.parts.host.domains.first().credential)).await;
     assert_eq!(ask("", host.host.list(Empty {})).await.unwrap_err().code, Code::WrongRole);
     assert_eq!(
         ask("", scene.connect(None).await.host.list(Empty {})).await.unwrap_err().code,
@@ -268,4 +276,46 @@ async fn an_owner_reports_only_its_own_start_and_reads_no_others() {
     assert_eq!(fleet.starts.list().len(), 1);
     assert_eq!(ask("", alice.list_starts(Empty {})).await.unwrap_err().code, Code::WrongRole);
     assert_eq!(ask("", alice.get_pool(Empty {})).await.unwrap_err().code, Code::WrongRole);
+}
+
+#[tokio::test]
+async fn an_owner_of_a_further_domain_is_not_its_namesake_of_the_first() {
+    let scene = Scene::with("[remote]").await;
+    let (Parts { host, fleet, .. }, root) = (&scene.parts, Credential::new_root(ALWAYS).unwrap());
+    let further = Arc::new(Membership::new(
+        member(&root, [Role::HostCa, Role::Host], "a"),
+        String::new(),
+        "/".into(),
+        false,
+    ));
+    for (id, domain) in [("first", None), ("further", further.further)] {
+        let mut record =
+            Record { domain, ..Record::new(host, id, Guest::Agent, Size { memory_mib: 1, vcpus: 1 }, None) };
+        record.labels.owner = "alice".into();
+        fleet.pretend(record);
+    }
+    let domains = [host.domains.first(), &further];
+    let alice = member(&root, [Role::OwnerCa, Role::Owner], "alice");
+    let mut namesake = scene.connect_among(&domains, root.domain.id(), Some(&alice)).await;
+    for (client, own, other) in
+        [(&mut scene.owner("alice").await, "first", "further"), (&mut namesake, "further", "first")]
+    {
+        let seen = ask("", client.host.list(Empty {})).await.unwrap().vms;
+        assert_eq!(seen.iter().map(|vm| &vm.id).collect::<Vec<_>>(), [own]);
+        let opened = tunnel::open(&mut client.host, Open { id: other.into(), as_owner: true }).await;
+        assert_eq!(opened.unwrap_err().code, Code::NotFound);
+    }
+    assert_eq!(refusals_of_changes(&mut namesake).await, [Code::WrongDomain; 10]);
+}
+
+#[tokio::test]
+async fn an_owners_credential_changes_nothing() {
+    let scene = Scene::with("[remote]").await;
+    let subject = |role| Subject::new(role, "alice".parse().unwrap());
+    let (authority, key) =
+        (scene.root.delegate(&subject(Role::OwnerCa), ALWAYS).unwrap(), tcx_pki::SigningKey::generate());
+    let scope = tcx_pki::Scope::parse("ci", "seal,grant,logs,exec").unwrap();
+    let chain = authority.issue_within(&subject(Role::Owner), Some(&scope), key.public(), ALWAYS).unwrap();
+    let mut client = scene.connect(Some(&Credential { key, chain, ..authority })).await;
+    assert_eq!(refusals_of_changes(&mut client).await, [Code::NotGranted; 10]);
 }

@@ -58,7 +58,10 @@ impl Pool {
         // A pod's cgroup has room for no more than it asked for, and a quota may have none either.
         let is_exact =
             wanted.cgroup.is_some() || wanted.lease.is_some() || !self.host.config.quotas.is_empty();
-        let suits = |size: Size| if is_exact { size == wanted.size } else { size.suits(wanted.size) };
+        // Launch data cannot change.
+        let is_plain = wanted.domain.is_none() && wanted.pinned_grant.is_none();
+        let suits =
+            |size: Size| is_plain && if is_exact { size == wanted.size } else { size.suits(wanted.size) };
         let (release, mut state) = (self.release(), self.lock());
         let usable = state.vms.iter().enumerate().filter(|(_, (vm, its_release))| {
             *its_release == release && vm.phase() == Phase::Ready && suits(vm.record().size)

@@ -28,9 +28,9 @@ pub async fn keep_full(fleet: &Fleet) -> Infallible {
     }
     loop {
         pool.note(Err(refusal!(Unavailable, "this host's Root VM is not attested")));
-        let root_vm = host.root_vm.attested().await;
+        let root_vm = host.domains.first().root_vm.attested().await;
         tokio::select! {
-            () = host.root_vm.lapsed(root_vm) => pool.drop_all().await,
+            () = host.domains.first().root_vm.lapsed(root_vm) => pool.drop_all().await,
             never = under(fleet, root_vm) => match never {},
         }
     }
@@ -70,12 +70,16 @@ async fn change(host: &Host, root_vm: Digest, references: Digest) {
 /// The digest of the domain's reference values, if it still accepts this Root VM.
 async fn standing(host: &Host, root_vm: Digest) -> Result<Option<Digest>> {
     let list = host
+        .domains
+        .first()
         .deploy
         .relay(Empty {}, |mut deploy, empty| async move { deploy.directory.root_vms(empty).await });
     if !Envelope::parse(&list.await?.envelope)?.unverified::<RootVmList>()?.keys.contains(&root_vm) {
         return Ok(None);
     }
     let values = host
+        .domains
+        .first()
         .deploy
         .relay(Empty {}, |mut deploy, empty| async move { deploy.directory.references(empty).await });
     Ok(Some(Envelope::parse(&values.await?.envelope)?.digest()))

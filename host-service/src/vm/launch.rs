@@ -50,7 +50,7 @@ pub async fn start(host: &Arc<Host>, vm: &Arc<Vm>, parts: &mut Parts) -> Result<
     let vsock = start_vsock(host, vm, parts, &place, &mut qemu, kernel_vsock).await?;
     guest_api::serve(host, vm, &mut parts.services)?;
 
-    let host_data = tcx_evidence::host_data(host.credential.domain.id(), None);
+    let host_data = tcx_evidence::host_data(host.domains.of(&record)?.id(), record.pinned_grant);
     if let Processor::Simulated(simulator) = &host.processor {
         let processor = simulator.launcher(&vm.vsock(), &image.firmware, record.size.vcpus, host_data)?;
         parts.processes.start(Part::SecurityProcessor, processor, &place)?;

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, fs, net::Ipv4Addr, path::Path, time::SystemTime
 
 use serde::{Deserialize, Serialize};
 use tcx_evidence::Platform;
-use tcx_pki::{Name, Result, Time, random};
+use tcx_pki::{Digest, Name, Result, Time, random};
 use tcx_proto::host;
 
 use crate::{error::During, host::Host, process::Identity, tap, user::User};
@@ -35,6 +35,10 @@ pub struct Record {
     /// Whether it was booted for the warm pool. It waits there for as long as it has the pool's id.
     #[serde(default)]
     pub is_warm: bool,
+    /// Unless that is the host's first.
+    pub domain: Option<Digest>,
+    /// The only grant that it was launched for.
+    pub pinned_grant: Option<Digest>,
     pub user: User,
     pub created: Time,
     /// The process with whose end the VM ends.
@@ -94,6 +98,8 @@ impl Record {
             platform: host.processor.platform(),
             size,
             is_warm: false,
+            domain: None,
+            pinned_grant: None,
             user: host.user,
             created: SystemTime::now().into(),
             lessee,

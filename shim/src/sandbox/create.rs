@@ -34,7 +34,7 @@ use crate::{
     shares::Shares,
     spec::Plan,
     stdio::{self, Paths, Streams},
-    vm::Vm,
+    vm::{Placement, Vm},
 };
 
 /// A new container, and what must be carried for it.
@@ -79,7 +79,8 @@ pub async fn alone(vm_id: &str, config: &Config, task: &CreateTaskRequest, plan:
         ),
     };
     let stored = sealed.as_ref().filter(|_| remote.is_none()).map(|sealed| stored(sealed, &plan));
-    let sizes = super::size::of(config, &plan, &root, sealed.as_ref(), stored).await?;
+    let sizes = super::size::of(config, &plan, &root, sealed.as_ref(), stored.clone()).await?;
+    let placement = Placement { cgroup: String::new(), grant: stored, domain: plan.domain.clone() };
     let workload = async {
         match (&remote, &sealed, &owner) {
             (Some(remote), sealed, _) => {
@@ -100,7 +101,7 @@ pub async fn alone(vm_id: &str, config: &Config, task: &CreateTaskRequest, plan:
     let caller = remote.as_ref().map(|remote| &remote.owner).or(owner.as_ref());
     // A hook that fails must not use up one of the grant's binds.
     let (vm, workload, ()) = tokio::try_join!(
-        Vm::acquire(&host, vm_id, sizes, "", caller, laps),
+        Vm::acquire(&host, vm_id, sizes, placement, caller, laps),
         workload,
         hooks::run(&plan.hooks, &state)
     )?;

@@ -36,7 +36,7 @@ use crate::{
     shares::Shares,
     spec::{MemberPlan, Plan, PodPlan},
     stdio,
-    vm::Vm,
+    vm::{Placement, Vm},
 };
 
 /// The `options` of the runtime's handler in containerd's configuration.
@@ -96,7 +96,9 @@ pub async fn sandbox(
     let holder = Holder::spawn(plan.network_namespace.as_deref())?;
     let network = Network::open(&holder.namespace(), &plan)?;
 
-    let vm = Arc::new(Vm::acquire(&host, vm_id, sizes, &pod.cgroup, owner.as_ref(), laps).await?);
+    let grant = plan.grant.clone().map(|grant| Stored { grant, ..Stored::default() });
+    let placement = Placement { cgroup: pod.cgroup.clone(), grant, domain: plan.domain.clone() };
+    let vm = Arc::new(Vm::acquire(&host, vm_id, sizes, placement, owner.as_ref(), laps).await?);
     let lun = vm.attach_disks(Vec::new(), Some(&disk)).await?.writable_lun;
     vm.laps.note("attach");
     let persistent = create::bind(

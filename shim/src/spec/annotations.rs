@@ -11,6 +11,7 @@ use tcx_policy::{
 };
 
 const GRANT: &str = "io.tcx.grant";
+const DOMAIN: &str = "io.tcx.domain";
 const HOST: &str = "io.tcx.host";
 pub const HOST_ADDRESS: &str = "io.tcx.host-address";
 pub const VOLUME: &str = "io.tcx.volume";
@@ -34,6 +35,8 @@ pub struct Sizes {
 pub struct Annotations {
     pub sizes: Sizes,
     pub grant: Option<String>,
+    /// Empty unless it is named.
+    pub domain: String,
     pub host: Option<Name>,
     pub has_host_address: bool,
     pub is_disposable: bool,
@@ -45,6 +48,7 @@ pub fn read(annotations: &BTreeMap<String, String>) -> Result<Annotations> {
     let mut sizes = Sizes { memory_mib: 0, vcpus: 0, disk_mib: DEFAULT_DISK_MIB, devices_mib: 0 };
     let (mut grant, mut host, mut is_disposable) = (None, None, false);
     let (mut has_host_address, mut network, mut persistent) = (false, Network::default(), Mounts::new());
+    let mut domain = String::new();
     for (name, value) in annotations {
         let number = || {
             value
@@ -69,6 +73,7 @@ pub fn read(annotations: &BTreeMap<String, String>) -> Result<Annotations> {
                 );
                 grant = Some(value.to_ascii_lowercase());
             }
+            DOMAIN => domain = value.to_ascii_lowercase(),
             HOST => host = Some(value.parse::<Name>().context(HOST)?),
             DISK => {
                 sizes.disk_mib = number()?;
@@ -86,9 +91,9 @@ pub fn read(annotations: &BTreeMap<String, String>) -> Result<Annotations> {
             MEMORY => sizes.memory_mib = number()?,
             VCPUS => sizes.vcpus = number()?,
             _ if name.starts_with("io.tcx.") => {
-                let more = network::KEYS.join(", io.tcx.");
+                let more = [&network::KEYS[..], &network::CLIENT_KEYS].concat().join(", io.tcx.");
                 bail!(
-                    "the annotation {name} is unknown; tcx has {GRANT}, {HOST}, {HOST_ADDRESS}, {DISK}, {DISPOSABLE}, {VOLUME}, io.tcx.{more}"
+                    "the annotation {name} is unknown; tcx has {GRANT}, {DOMAIN}, {HOST}, {HOST_ADDRESS}, {DISK}, {DISPOSABLE}, {VOLUME}, io.tcx.{more}"
                 )
             }
             _ if name.starts_with("io.katacontainers.") => {
@@ -97,5 +102,5 @@ pub fn read(annotations: &BTreeMap<String, String>) -> Result<Annotations> {
             _ => {}
         }
     }
-    Ok(Annotations { sizes, grant, host, has_host_address, is_disposable, network, persistent })
+    Ok(Annotations { sizes, grant, domain, host, has_host_address, is_disposable, network, persistent })
 }

@@ -47,6 +47,8 @@ pub struct Plan {
     pub grant: Option<String>,
     /// In place of the one in use.
     pub host: Option<tcx_pki::Name>,
+    /// Which of the host's domains is to run it. Empty to let the host find out.
+    pub domain: String,
     /// Whether it is to have one on a remote host's own network.
     pub has_host_address: bool,
     /// What its annotations say.
@@ -61,7 +63,7 @@ impl Plan {
     pub fn parse(config_json: &[u8], id: &str) -> Result<Self> {
         let mut spec: oci::Spec =
             serde_json::from_slice(config_json).context("cannot understand the container's OCI spec")?;
-        let Annotations { sizes, grant, host, has_host_address, is_disposable, network, persistent } =
+        let Annotations { sizes, grant, host, domain, has_host_address, is_disposable, network, persistent } =
             annotations::read(&spec.annotations)?;
         let kind = Kind::take(&mut spec, id)?;
         ensure!(
@@ -133,6 +135,7 @@ impl Plan {
             limits,
             grant,
             host,
+            domain,
             has_host_address,
             network,
             binds,

@@ -9,9 +9,9 @@ use tcx_policy::{
 
 use super::{Section, listed, member};
 
-pub fn explain(container: &ContainerGrant, reference: Option<&str>) -> String {
+pub fn section(container: &ContainerGrant, reference: Option<&str>) -> Section {
     let ContainerGrant {
-        name,
+        name: _,
         image,
         capabilities,
         args,
@@ -128,5 +128,5 @@ pub fn explain(container: &ContainerGrant, reference: Option<&str>) -> String {
         ));
     }
     member.iter().for_each(|member| member::explain(member, args, &mut own));
-    own.under(&format!("Container {name}"))
+    own
 }

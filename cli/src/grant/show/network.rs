@@ -1,12 +1,24 @@
 //! What a grant says of the network.
 
 use tcx_pki::Name;
-use tcx_policy::network::{Api, Network, Outbound, TCP_PROBE};
+use tcx_policy::network::{Api, Network, Outbound, TCP_PROBE, Tls};
 
 use super::{Section, listed};
 
 pub fn explain(network: &Network, owner: &Name, all: &mut Section) {
-    let Network { names, channels, inbound, outbound, probes, proxy_in, proxy_out, api } = network;
+    let Network {
+        names,
+        channels,
+        inbound,
+        outbound,
+        probes,
+        proxy_in,
+        proxy_out,
+        api,
+        tls,
+        deny_owner,
+        verifiable,
+    } = network;
     if !names.is_empty() {
         all.fact(format!(
             "Its peers know it as {}.",
@@ -28,6 +40,20 @@ pub fn explain(network: &Network, owner: &Name, all: &mut Section) {
             .as_ref()
             .map_or("the same in every run".into(), |secret| format!("from the secret {secret}"));
         all.fact(format!("They can use, and not read, the key {name}, which is {source}."));
+    }
+    let Tls { ports, names, acme } = tls;
+    for port in ports {
+        let issuer = if *acme { "an ACME server's" } else { "the domain's" };
+        all.fact(format!(
+            "Its port {port} takes anyone's TLS, under {issuer} certificate for {}.",
+            listed(names)
+        ));
+    }
+    if !deny_owner.is_empty() {
+        all.fact(format!("Its owner is denied {}.", listed(deny_owner)));
+    }
+    if *verifiable {
+        all.fact("Each VM's launch data commit to this grant, so it starts cold and keeps no disk.");
     }
     for (port, peers) in inbound {
         all.fact(format!("Its port {port} takes only mutual TLS, from {}.", peers.describe(owner)));

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 use reqwest::{Body, Client, Method, RequestBuilder, Response, header::CONTENT_TYPE};
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::json;
-use tcx_layer::{MANIFEST_PATH, MAX_MANIFEST_BYTES};
+use tcx_layer::MAX_MANIFEST_BYTES;
 use tokio::runtime::Handle;
 
 use super::{archive, http};
@@ -84,7 +84,7 @@ impl Daemon {
     }
 
     /// Copies the file out of a container that is never started: an export would take every layer.
-    pub fn signed_manifest(&self, name: &str) -> Result<Option<Vec<u8>>> {
+    pub fn sealed_file(&self, name: &str, path: &str) -> Result<Option<Vec<u8>>> {
         let image = self.inspect(name)?;
         if !image.config.is_some_and(|process| process.is_sealed()) {
             return Ok(None);
@@ -94,9 +94,7 @@ impl Daemon {
             .json(&json!({ "Image": image.id, "NetworkDisabled": true }));
         let container = format!("containers/{}", self.json::<Identified>(create)?.id);
         let tar = self
-            .body(
-                self.request(Method::GET, &format!("{container}/archive")).query(&[("path", MANIFEST_PATH)]),
-            )
+            .body(self.request(Method::GET, &format!("{container}/archive")).query(&[("path", path)]))
             .and_then(Region::spool);
         self.send(self.request(Method::DELETE, &container).query(&[("v", "1")]))?;
         let entry = Reader::new(tar?).next()?.context("Docker sent an empty archive")?;

@@ -18,6 +18,7 @@ use daemon::Daemon;
 use oci_client::{Reference, RegistryOperation};
 use registry::Registry;
 pub use staged::Staged;
+use tcx_layer::{MANIFEST_PATH, ORIGIN_PATH};
 
 use crate::{
     Location,
@@ -49,9 +50,24 @@ pub fn pull(reference: &Reference, plain_http: bool) -> Result<(Image, BlobId)> 
 /// `None` if the image is not sealed.
 pub fn signed_manifest(location: &Location) -> Result<Option<Vec<u8>>> {
     match location {
-        Location::Daemon(name) => Daemon::connect()?.signed_manifest(name),
+        Location::Daemon(name) => Daemon::connect()?.sealed_file(name, MANIFEST_PATH),
         _ => outer::signed_manifest(&read(location)?),
     }
+}
+
+/// A sealed image's encrypted origin, if it has one, and in a registry its digest.
+pub fn origin(location: &Location) -> Result<(Option<Vec<u8>>, Option<String>)> {
+    Ok(match location {
+        // Docker has one error for every failure to copy.
+        Location::Daemon(name) => {
+            (Daemon::connect()?.sealed_file(name, ORIGIN_PATH).unwrap_or_default(), None)
+        }
+        Location::Registry { reference, plain_http } => {
+            let (image, digest) = pull(reference, *plain_http)?;
+            (outer::top_file(&image, ORIGIN_PATH)?, Some(digest.to_string()))
+        }
+        _ => (outer::top_file(&read(location)?, ORIGIN_PATH)?, None),
+    })
 }
 
 /// A place that looks able to take an image.

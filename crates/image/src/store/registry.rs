@@ -110,7 +110,10 @@ impl Registry {
     /// Returns the blob's id if the registry had it already.
     async fn upload(&self, blob: &Blob, meter: &Meter) -> Result<Option<BlobId>, OciDistributionError> {
         let (digest, size) = (blob.id().to_string(), blob.descriptor.size);
-        if self.client.blob_exists(&self.reference, &digest).await? {
+        let lender = blob.lender.as_ref().filter(|lender| lender.registry() == self.reference.registry());
+        // A registry need not lend.
+        let is_lent = async { Some(self.client.mount_blob(&self.reference, lender?, &digest).await.is_ok()) };
+        if self.client.blob_exists(&self.reference, &digest).await? || is_lent.await == Some(true) {
             meter.advance(size);
             return Ok(Some(blob.id()));
         }

@@ -2,6 +2,7 @@
 #![cfg(test)]
 
 mod convert;
+mod directories;
 mod errors;
 mod fixture;
 mod registry;

@@ -57,7 +57,7 @@ pub(super) fn find(pod: &Pod<'_>, kind: Kind, source: &Field<'_>, key: &str) -> 
     }
 
     let lower = title.to_lowercase();
-    if pod.allows(&lower, name) {
+    if pod.allows(&lower, name) || (pod.context.is_checking && contents.is_none()) {
         return Some(Data::Hosts(contents));
     }
     if let Some(import) =

@@ -6,7 +6,7 @@ use super::{Pod, containers};
 use crate::{Change, field::Field, workload::GRANT_ANNOTATION, yaml::Value};
 
 /// Those that the shim takes for a pod besides.
-const OTHERS: [&str; 3] = [GRANT_ANNOTATION, "io.tcx.disk-mib", "io.tcx.disposable"];
+const OTHERS: [&str; 4] = [GRANT_ANNOTATION, "io.tcx.domain", "io.tcx.disk-mib", "io.tcx.disposable"];
 const HANDLERS: [&[&str]; 5] = [
     &["startupProbe"],
     &["livenessProbe"],
@@ -49,8 +49,7 @@ fn grant_probe(container: &Field<'_>, handler: &Field<'_>, network: &mut Network
     else {
         return;
     };
-    let Some(port) = port(container, &action.get("port")).filter(|port| network.inbound.contains_key(port))
-    else {
+    let Some(port) = port(container, &action.get("port")).filter(|port| network.guards(*port)) else {
         return;
     };
     let is_tls = action.get("scheme").text().is_some_and(|scheme| scheme != "HTTP");

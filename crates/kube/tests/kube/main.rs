@@ -1,6 +1,7 @@
 //! From YAML to grants, and back.
 #![cfg(test)]
 
+mod checking;
 mod claims;
 mod editing;
 mod importing;

@@ -80,7 +80,7 @@ impl Variable {
 }
 
 impl Shape {
-    fn fits(self, value: &str) -> bool {
+    pub fn fits(self, value: &str) -> bool {
         match self {
             Self::Name => !value.is_empty() && Self::Label.fits(value),
             Self::Label => is_plain_name(value, 253) && !value.starts_with(['-', '.']),

@@ -13,7 +13,7 @@ use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 use tcx_daemon::{Log, config::duration};
 use tcx_deploy::{
-    CALLS_PER_SECOND, Founding, Lifetimes, MasterKey, Service,
+    AcmeServer, CALLS_PER_SECOND, Founding, Lifetimes, MasterKey, Service,
     store::{Postgres, Sqlite, Store},
 };
 
@@ -33,6 +33,7 @@ pub struct Config {
     pub calls_per_second: NonZeroU32,
     pub monitor: Option<String>,
     pub log: Log,
+    pub acme: Option<AcmeServer>,
 }
 
 impl Default for Config {
@@ -47,6 +48,7 @@ impl Default for Config {
             calls_per_second: CALLS_PER_SECOND,
             monitor: None,
             log: Log::default(),
+            acme: None,
         }
     }
 }
@@ -68,6 +70,7 @@ impl Config {
             ("state_dir", Some(&self.state_dir)),
             ("master_key", self.master_key.as_ref()),
             ("database_ca", self.database_ca.as_ref()),
+            ("acme.ca", self.acme.as_ref().and_then(|acme| acme.ca.as_ref())),
         ];
         for (key, path) in paths {
             ensure!(path.is_none_or(|path| path.is_absolute()), "{key} must be an absolute path");
@@ -75,6 +78,10 @@ impl Config {
         ensure!(
             self.database.is_some() || self.database_ca.is_none(),
             "database_ca is set and database is not"
+        );
+        ensure!(
+            self.acme.as_ref().is_none_or(|acme| acme.directory.starts_with("https://")),
+            "acme.directory must be a URL that begins with https://"
         );
         check_lifetime(self.certificate_lifetime).context("certificate_lifetime").map(drop)
     }
@@ -170,6 +177,8 @@ mod tests {
             "certificate_lifetime = '1s'",
             "calls_per_second = 0",
             "log = 'xml'",
+            "acme.directory = 'http://a'",
+            "acme.ca = 'a'\nacme.directory = 'https://a'",
         ] {
             std::fs::write(&path, line).unwrap();
             let error = format!("{:#}", Config::load(Some(&path)).err().unwrap());

@@ -14,6 +14,7 @@ pub async fn run(mut service: Service, config: Config) -> Result<()> {
     tcx_daemon::allow_many_files()?;
     service.lifetimes.root_vm = config.certificate_lifetime;
     service.calls_per_second = config.calls_per_second;
+    config.acme.map(|server| service.use_acme(server)).transpose()?;
     let settings = service.settings()?;
     let listen = config
         .listen

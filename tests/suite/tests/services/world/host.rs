@@ -9,10 +9,10 @@ use tcx_guest::{Guest, Processor};
 use tcx_pki::{Credential, Digest, Domain, Result, Role, Secret, statements::Voucher};
 use tcx_proto::{
     Reply,
-    common::{self, Empty, Nonce, Signed, Version},
+    common::{self, Chain, Empty, Nonce, Signed, Version},
     deploy::{
-        Delivery, DeliveryRequest, Holders, NameQuery, RootVmRequest, deploy_client::DeployClient,
-        directory_server,
+        AcmeChallenge, Delivery, DeliveryRequest, Holders, NameQuery, RootVmRequest, ServedName,
+        deploy_client::DeployClient, directory_server, warrants_server,
     },
     guest_host::{KeyId, LaunchData, Progress, guest_host_server},
     ports::HostPort,
@@ -66,6 +66,8 @@ pub struct Relays {
     pub other_name: Option<NameQuery>,
     /// What it does to each delivery of secrets.
     pub on_delivery: Arc<Meddling>,
+    /// If it is set, the first clearance is given again in answer to every inquiry.
+    pub first_clearance: Option<Arc<Mutex<Option<Signed>>>>,
     pub deploy: Deploy,
 }
 
@@ -85,6 +87,7 @@ impl Host {
             crl: None,
             other_name: None,
             on_delivery: Arc::new(|_, delivery| delivery),
+            first_clearance: None,
             deploy: Deploy::connect(&world.address, &identity.credential).await.unwrap(),
         };
         let root_vm = Launch::new(&chip, ROOT_VM, relays.clone()).root_vm().await?;
@@ -99,6 +102,14 @@ impl Host {
         let root_vm = self.root_vm.clone();
         let upstream = Upstream::Server(Arc::new(move |io| drop(tokio::spawn(root_vm.clone().serve(io)))));
         Launch::new(&self.chip, AGENT, Relays { upstream, ..self.relays.clone() })
+    }
+
+    /// With the grant in its launch data.
+    pub fn launch_for(&self, grant: Digest) -> Launch {
+        let mut launch = self.agent_launch();
+        launch.processor = self.chip.launch(AGENT, host_data(self.relays.domain.id(), Some(grant)));
+        launch.relays.pinned_grant = Some(grant);
+        launch
     }
 
     pub async fn vm(&self) -> Vm {
@@ -178,9 +189,13 @@ impl tcx_guest::Host for Relays {
             (HostPort::Upstream, Upstream::Server(server)) => server(far),
             _ => {
                 let directory = directory_server::DirectoryServer::new(self.clone());
+                let warrants = warrants_server::WarrantsServer::new(self.clone());
                 tokio::spawn(serve(
                     far,
-                    either(directory, guest_host_server::GuestHostServer::new(self.clone())),
+                    either(
+                        directory,
+                        either(warrants, guest_host_server::GuestHostServer::new(self.clone())),
+                    ),
                     None,
                 ));
             }
@@ -254,5 +269,26 @@ impl directory_server::Directory for Relays {
     async fn use_volume(&self, request: Request<DeliveryRequest>) -> Reply<Delivery> {
         let delivery = self.deploy.directory.clone().use_volume(request.get_ref().clone()).await?;
         reply(Ok((self.on_delivery)(request.get_ref(), delivery.into_inner())))
+    }
+}
+
+#[async_trait]
+impl warrants_server::Warrants for Relays {
+    async fn clear(&self, request: Request<Signed>) -> Reply<Signed> {
+        let kept = self.first_clearance.clone().unwrap_or_default();
+        let earlier = kept.lock().unwrap().clone();
+        let answer = match earlier {
+            Some(answer) => answer,
+            None => self.deploy.warrants.clone().clear(request.into_inner()).await?.into_inner(),
+        };
+        reply(Ok(kept.lock().unwrap().insert(answer).clone()))
+    }
+
+    async fn certify(&self, request: Request<Signed>) -> Reply<Chain> {
+        self.deploy.warrants.clone().certify(request.into_inner()).await
+    }
+
+    async fn challenge(&self, request: Request<ServedName>) -> Reply<AcmeChallenge> {
+        self.deploy.warrants.clone().challenge(request.into_inner()).await
     }
 }

@@ -55,7 +55,7 @@ impl Wires {
     pub async fn divert(&self, network: &Network) -> Diverted {
         let port = |first: Option<&u16>| first.copied().unwrap_or(0);
         Diverted {
-            inbound: self.listen(port(network.inbound.keys().next())),
+            inbound: self.listen(network.guarded().next().unwrap_or(0)),
             outbound: TcpListener::bind(self.exit(port(network.outbound.keys().next()))).await.unwrap(),
         }
     }

@@ -1,0 +1,51 @@
+//! `tcx grant export`, and the reading of its files.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use tcx_client::{
+    Deploy,
+    export::{Export, ExportedGrant},
+};
+use tcx_layer::Origin;
+use tcx_pki::{Code, Digest, Refusal};
+
+use crate::files;
+
+pub async fn text(ids: &[String], deploy: &Deploy) -> Result<Vec<u8>> {
+    let export = deploy.export(ids).await?;
+    for ExportedGrant { id, images, terms } in &export.grants {
+        for image in images.iter().filter(|image| image.copies.iter().all(|copy| copy.source.is_none())) {
+            eprintln!("tcx: warning: the source of {} is not known; seal it and grant it again", image.name);
+        }
+        if terms.pod.is_none()
+            && terms.containers.iter().any(|one| !one.env.is_empty() || !one.args.is_empty())
+        {
+            eprintln!(
+                "tcx: warning: this shows the arguments and variables of grant {}; use secrets for any that are private",
+                id.short()
+            );
+        }
+    }
+    Ok([serde_json::to_vec_pretty(&export)?, b"\n".into()].concat())
+}
+
+pub fn read(paths: &[PathBuf]) -> Result<Vec<Export>> {
+    paths
+        .iter()
+        .map(|path| Export::parse(&files::read(path)?).with_context(|| path.display().to_string()))
+        .collect()
+}
+
+/// For a later export. The grant stands without it, and an older Deploy Service keeps none.
+pub async fn keep_origin(image: Digest, found: Result<(Option<Origin>, Option<String>)>, deploy: &Deploy) {
+    let keep = async {
+        let (origin, digest) = found?;
+        anyhow::Ok(deploy.put_origin(image, digest.as_deref(), origin.as_ref()).await?)
+    };
+    if let Err(error) = keep.await
+        && error.downcast_ref::<Refusal>().is_none_or(|refusal| refusal.code != Code::UnsupportedVersion)
+    {
+        eprintln!("tcx: warning: an export will lack the source of image {}: {error:#}", image.short());
+    }
+}

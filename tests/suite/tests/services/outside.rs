@@ -1,0 +1,299 @@
+//! What a client in no domain can rely on: the launch data, the TLS port, and the owner's closed doors.
+
+use std::net::SocketAddr;
+
+use tcx_client::{
+    export::Export,
+    outside::{self, Demands},
+};
+use tcx_evidence::{Measurement, Outcome, Served};
+use tcx_pki::{Code, Digest, encoding::to_json, served::ServedKey};
+use tcx_policy::{Terms, network::Door};
+use tcx_proto::{
+    agent::{AttachWritable, Configure, Kill, Open, Stdio, open::History, request::Call},
+    common::{Empty, Selector, selector::KeptDisk},
+};
+use tcx_transport::tls::public::{self, EVIDENCE, Hello, Shown, Unverified};
+use tokio::{
+    io::{AsyncRead, AsyncReadExt, AsyncWriteExt},
+    net::{TcpListener, TcpStream},
+};
+
+use crate::{
+    credentials::exec,
+    world::{Image, Scene, Vm, World, process, refused},
+};
+
+const PORT: u16 = 16443;
+const NAME: &str = "api.example";
+const STRICT: &str = "verifiable true, deny-owner all";
+
+/// `rules` are `KEY VALUE`, between commas and spaces.
+fn serving(rules: &str) -> impl FnOnce(&mut Terms) {
+    let rules = format!("tls {PORT}, tls-name {NAME}, {rules}");
+    move |terms| {
+        for (key, value) in rules.split(", ").map(|rule| rule.split_once(' ').unwrap()) {
+            terms.network.add(key, value).unwrap();
+        }
+    }
+}
+
+struct Service {
+    scene: Scene,
+    vm: Vm,
+    export: Export,
+}
+
+impl Service {
+    async fn with(rules: &str) -> Self {
+        let scene = Scene::with(serving(rules)).await;
+        let launch = match rules.contains("verifiable") {
+            true => scene.host.launch_for(scene.grant),
+            false => scene.host.agent_launch(),
+        };
+        let vm = scene.bound(launch).await;
+        vm.as_host().await.call(Call::Configure(Configure::default())).await.unwrap();
+        let program = TcpListener::bind(vm.machine.wires.app(PORT)).await.unwrap();
+        tokio::spawn(async move {
+            while let Ok((mut stream, _)) = program.accept().await {
+                let _ = stream.write_all(b"answer").await;
+            }
+        });
+        Self { export: export(&scene, scene.grant).await, scene, vm }
+    }
+
+    fn address(&self) -> SocketAddr {
+        self.vm.machine.wires.front(PORT)
+    }
+
+    /// The checks that fail. If none does, the program must answer on that connection.
+    async fn failures(&self, at: SocketAddr, exports: &[Export], demands: Demands) -> Vec<&'static str> {
+        let io = TcpStream::connect(at).await.unwrap();
+        let (finding, io) =
+            outside::verify((io, NAME), exports, &demands, self.scene.world.now()).await.unwrap();
+        let failed = finding.checks.iter().filter(|check| check.result == Outcome::Fail);
+        let failed: Vec<_> = failed.map(|check| check.name).collect();
+        assert_eq!([finding.ok, io.is_some(), finding.pin.is_some()], [failed.is_empty(); 3], "{finding:?}");
+        assert!(!finding.confidential);
+        if let Some(mut io) = io {
+            let mut answer = [0; 6];
+            io.read_exact(&mut answer).await.unwrap();
+            assert_eq!(&answer, b"answer");
+        }
+        failed
+    }
+
+    async fn against(&self, export: &Export) -> Vec<&'static str> {
+        self.failures(self.address(), std::slice::from_ref(export), lenient()).await
+    }
+
+    /// Through a proxy that ends TLS with a key of its own, and answers with `evidence` for the nonce.
+    async fn through(
+        &self,
+        evidence: impl AsyncFnOnce([u8; 32], [u8; 32], Digest) -> Served,
+    ) -> Vec<&'static str> {
+        let (listener, key) =
+            (TcpListener::bind("127.0.0.1:0").await.unwrap(), ServedKey::generate().unwrap());
+        let proxy = async {
+            let shown = Shown::new(&key, vec![key.challenge(NAME, Digest([0; 32])).unwrap()]).unwrap();
+            let hello = Hello::read(listener.accept().await.unwrap().0).await.unwrap();
+            let ((mut io, session), mut nonce) =
+                (hello.answer(shown, Some(EVIDENCE)).await.unwrap(), [0; 32]);
+            io.read_exact(&mut nonce).await.unwrap();
+            let json = to_json(&evidence(nonce, session, key.id()).await).unwrap();
+            io.write_all(&[&u32::try_from(json.len()).unwrap().to_be_bytes()[..], &json, b"answer"].concat())
+                .await
+                .unwrap();
+            io.flush().await.unwrap();
+            io
+        };
+        let exports = [self.export.clone()];
+        tokio::join!(self.failures(listener.local_addr().unwrap(), &exports, lenient()), proxy).0
+    }
+
+    async fn evidence(&self, nonce: [u8; 32]) -> Served {
+        let stream = TcpStream::connect(self.address()).await.unwrap();
+        let Unverified { mut io, .. } = public::connect(stream, NAME).await.unwrap();
+        io.write_all(&nonce).await.unwrap();
+        io.flush().await.unwrap();
+        Served::parse(&framed(io).await).unwrap()
+    }
+}
+
+async fn framed(mut io: impl AsyncRead + Unpin) -> Vec<u8> {
+    let mut bytes = vec![0; io.read_u32().await.unwrap() as usize];
+    io.read_exact(&mut bytes).await.unwrap();
+    bytes
+}
+
+async fn export(scene: &Scene, grant: Digest) -> Export {
+    let export = scene.alice.deploy().await.unwrap().export(&[grant.to_string()]).await.unwrap();
+    Export::parse(&to_json(&export).unwrap()).unwrap()
+}
+
+fn lenient() -> Demands {
+    Demands { allow_sim: true, ..Demands::default() }
+}
+
+#[tokio::test]
+async fn only_the_expected_release_domain_and_grant_pass() {
+    let service = Service::with(STRICT).await;
+    let Service { scene, export: own, .. } = &service;
+    assert_eq!(service.against(own).await, [""; 0]);
+
+    let other_image =
+        export(scene, Image::of(&scene.alice).grant(&scene.alice, None, serving(STRICT)).await).await;
+    assert_eq!(service.against(&other_image).await, ["grant"]);
+    assert_eq!(service.failures(service.address(), &[other_image, own.clone()], lenient()).await, [""; 0]);
+
+    let elsewhere = Scene::with(serving(STRICT)).await;
+    assert_eq!(service.against(&export(&elsewhere, elsewhere.grant).await).await, ["domain"]);
+
+    let mut release = own.references.values.clone();
+    release[0].measurement = Measurement([7; 48]);
+    let (exports, release) = (std::slice::from_ref(own), Some(release));
+    assert_eq!(
+        service.failures(service.address(), exports, Demands { release, ..lenient() }).await,
+        ["release"]
+    );
+    assert_eq!(service.failures(service.address(), exports, Demands::default()).await, ["platform"]);
+}
+
+#[tokio::test]
+async fn a_grant_that_lets_its_owner_in_passes_only_by_the_clients_leave() {
+    for (denied, open) in
+        [("cp,port-forward", Door::Exec), ("exec,port-forward", Door::Cp), ("exec,cp", Door::PortForward)]
+    {
+        let service = Service::with(&format!("verifiable true, deny-owner {denied}")).await;
+        assert_eq!(service.against(&service.export).await, ["owner"]);
+        let demands = Demands { allow_owner: [open].into(), ..lenient() };
+        assert_eq!(
+            service.failures(service.address(), std::slice::from_ref(&service.export), demands).await,
+            [""; 0]
+        );
+    }
+}
+
+#[tokio::test]
+async fn the_deploy_services_word_on_the_grant_is_not_enough() {
+    let service = Service::with("deny-owner all").await;
+    assert_eq!(service.against(&service.export).await, ["grant"]);
+}
+
+#[tokio::test]
+async fn replayed_relayed_and_rewritten_evidence_fails() {
+    let service = Service::with(STRICT).await;
+    let recorded = service.evidence([1; 32]).await;
+    assert_eq!(service.through(async |_, _, _| recorded).await, ["nonce", "connection"]);
+    assert_eq!(service.through(async |nonce, _, _| service.evidence(nonce).await).await, ["connection"]);
+
+    // Each of the three is in the report.
+    for changed in 0..3 {
+        let rewritten = async |nonce, session, served| {
+            let mut genuine = service.evidence(if changed == 0 { [1; 32] } else { nonce }).await;
+            match changed {
+                0 => genuine.challenge.nonce = nonce,
+                1 => genuine.challenge.session = session,
+                _ => genuine.challenge.served = served,
+            }
+            genuine
+        };
+        assert_eq!(service.through(rewritten).await, ["platform"]);
+    }
+}
+
+#[tokio::test]
+async fn an_export_cannot_show_other_terms_than_its_grants() {
+    let scene = Scene::with(serving("verifiable true, deny-owner cp")).await;
+    let text = String::from_utf8(to_json(&export(&scene, scene.grant).await).unwrap()).unwrap();
+    let (domain, other) = (scene.image.domain.to_string(), Digest([1; 32]).to_string());
+    refused(
+        Export::parse(text.replace(r#"["cp"]"#, r#"["exec"]"#).as_bytes()),
+        Code::Malformed,
+        "not those of grant",
+    );
+    refused(Export::parse(text.replacen(&domain, &other, 1).as_bytes()), Code::Malformed, "not its domain's");
+    refused(
+        Export::parse(text.replacen(r#""version":1"#, r#""version":2"#, 1).as_bytes()),
+        Code::UnsupportedVersion,
+        "",
+    );
+}
+
+#[tokio::test]
+async fn a_verifiable_grant_binds_only_a_vm_that_was_launched_for_it_with_a_new_disk() {
+    let scene = Scene::with(serving(STRICT)).await;
+    let keeping = |closed_by: &[u8]| Selector {
+        kept_disk: Some(KeptDisk { closed_by: closed_by.into() }),
+        ..scene.image.selector(None)
+    };
+    refused(scene.bind(scene.image.selector(None)).await, Code::NotGranted, "was not launched for it");
+    let boot = async |grant| Vm::boot(scene.host.launch_for(grant)).await.unwrap().as_host().await;
+    refused(
+        boot(Digest([1; 32])).await.bind(scene.image.selector(None)).await,
+        Code::NotGranted,
+        "another grant",
+    );
+    refused(boot(scene.grant).await.bind(keeping(&[1; 32])).await, Code::NotGranted, "no earlier VM's disk");
+    assert_eq!(scene.world.binds(), 0);
+
+    let mut host = boot(scene.grant).await;
+    assert!(!host.bind(keeping(&[])).await.unwrap().keeps_disk);
+    host.call(Call::AttachWritable(AttachWritable { lun: 9, size_mib: 64 })).await.unwrap();
+    refused(host.call(Call::CloseWritable(Empty {})).await, Code::OutOfOrder, "disk to keep");
+}
+
+#[tokio::test]
+async fn each_door_that_a_grant_closes_is_closed_to_its_owner_and_no_other_is() {
+    for closed in Door::ALL {
+        let scene = Scene::with(|terms| terms.network.deny_owner = [closed].into()).await;
+        let vm = scene.running().await;
+        let mut alice = vm.over_tls(&scene.alice.credential, true).await;
+        let history = Open { id: Some(process()), history: Some(History::default()), ..Open::default() };
+        let signal = Call::Kill(Kill { id: Some(process()), signal: 10, all: false });
+        for (door, outcome) in [
+            (Door::Exec, alice.call(exec(false)).await.err()),
+            (Door::Cp, alice.call(exec(true)).await.err()),
+            (Door::Cp, alice.open(Open { archive: Some(Default::default()), ..Open::default() }).await.err()),
+            (Door::PortForward, alice.open(Open { forward: 80, ..Open::default() }).await.err()),
+            (Door::Logs, alice.open(history).await.err()),
+            (Door::Logs, alice.read(Stdio::Stdout).await.err()),
+            (Door::Logs, alice.call(Call::ListChannels(Empty {})).await.err()),
+        ] {
+            let is_denied =
+                outcome.as_ref().is_some_and(|e| e.message.contains(&format!("denies its owner {door}")));
+            assert_eq!(is_denied, door == closed, "{door} with {closed} closed: {outcome:?}");
+        }
+        assert_eq!(alice.call(signal).await.is_err(), closed == Door::Exec);
+    }
+}
+
+#[tokio::test]
+async fn nothing_reaches_a_tls_port_in_the_clear() {
+    let service = Service::with(STRICT).await;
+    let (mut stream, mut answer) = (TcpStream::connect(service.address()).await.unwrap(), Vec::new());
+    stream.write_all(b"GET / HTTP/1.0\r\n\r\n").await.unwrap();
+    let _ = stream.read_to_end(&mut answer).await;
+    assert_eq!(answer, b"");
+}
+
+#[tokio::test]
+async fn a_name_is_one_owners_and_acme_needs_a_server() {
+    let world = World::new().await;
+    let put = async |owner: &tcx_client::Identity, rules| {
+        let image = Image::of(owner);
+        let mut terms = image.terms(owner);
+        serving(rules)(&mut terms);
+        owner.put_grant(&owner.deploy().await.unwrap(), &terms, None, &image.sealed, None).await
+    };
+    let (alice, bob) = (world.owner("alice").await, world.owner("bob").await);
+    refused(
+        put(&world.enrol_host("one").await.unwrap().owner, STRICT).await,
+        Code::WrongRole,
+        "a host gets no",
+    );
+    refused(put(&alice, "acme true").await, Code::Unsupported, "acme.directory");
+    put(&alice, STRICT).await.unwrap();
+    put(&alice, "acme false").await.unwrap();
+    refused(put(&bob, STRICT).await, Code::NameTaken, "another owner of this domain serves api.example");
+}
