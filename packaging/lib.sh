@@ -14,13 +14,17 @@ PARTS=(tcx tcx-host tcx-deploy)
 
 version() { sed -n 's/^version = "\(.*\)"$/\1/p' "$TCX_CHECKOUT/Cargo.toml"; }
 
-# Builds everything, and sets WORK, a directory that goes when the script ends.
-build_parts() {
+# Sets WORK, a directory that goes when the script ends.
+begin_work() {
     [[ $PROFILE =~ ^(release|dev)$ ]] || die "TCX_PROFILE is $PROFILE: set it to release or dev"
     "$TCX_CHECKOUT/scripts/prerequisites"
     umask 022
     WORK=$(as_invoker mktemp -d)
     trap 'remove_tree "$WORK"' EXIT
+}
+
+build_parts() {
+    begin_work
     GUESTS=${TCX_RELEASE:-$WORK/guests}
     if [[ $PROFILE == dev ]]; then
         build_with_cargo --workspace --bins --examples
@@ -63,6 +67,7 @@ stage() {
 
     if [[ $part == tcx ]]; then
         stage_program containerd-shim-tcx-v2 "$dir"
+        stage_helm_plugin "$dir"
         install -D -m 644 -t "$dir/share/doc/tcx" "$TCX_CHECKOUT"/{README,SECURITY}.md
         install -D -m 644 -t "$dir/share/doc/tcx/docs" "$TCX_CHECKOUT"/docs/*.md
     else
@@ -77,6 +82,8 @@ stage() {
 }
 
 stage_program() { install -D --strip -t "$2/bin" "$BUILT/$1"; }
+
+stage_helm_plugin() { place "$1/share/tcx/helm/plugin.yaml" <"$TCX_CHECKOUT/packaging/helm/plugin.yaml"; }
 
 # place FILE: from stdin.
 place() { mkdir -p "${1%/*}" && cat >"$1"; }
