@@ -1,10 +1,13 @@
 # Each target installs and builds what it needs, and says so.
 
 .DEFAULT_GOAL := demo
-.PHONY: deb install uninstall installer demo test test-full test-rest test-code test-pods test-machines lint test-rust test-images test-vm test-k8s test-remote test-postgres test-install test-variants critest soak bench fuzz tcb
+.PHONY: archive test-story deb install uninstall installer demo test test-full test-rest test-code test-pods test-machines lint test-rust test-images test-vm test-k8s test-remote test-postgres test-install test-variants critest soak bench fuzz tcb
 
 deb:
 	packaging/deb
+
+archive:
+	packaging/archive
 
 install:
 	packaging/install
@@ -26,10 +29,13 @@ test:
 
 test-full:
 	TCX_FULL=1 $(MAKE) test
-	$(MAKE) --jobs=2 --keep-going --no-print-directory test-install test-variants
+	$(MAKE) --jobs=2 --keep-going --no-print-directory test-install test-variants test-story
 
 test-variants:
 	TCX_RIG_NO_BUILD=1 tests/variants
+
+test-story:
+	tests/story
 
 test-install: demo
 	tests/install deb
@@ -80,6 +86,7 @@ critest:
 
 soak:
 	tests/rig tests/soak
+	STORY_MODEL_MB=10000 tests/story
 
 bench:
 	tests/bench $(ONLY)

@@ -19,6 +19,7 @@ build_parts() {
     [[ ${TCX_RIG_NO_TCX:-} == 1 ]] || build_tcx
     [[ -z $TCX_RIG_REMOTE ]] || add_channel_programs
     [[ ${TCX_RIG_BENCH:-} != 1 ]] || add_bench
+    [[ ${TCX_RIG_STORY:-} != 1 ]] || add_story
 }
 
 # Redis's root, and the examples of channels, for the images of tests/remote.
@@ -68,6 +69,15 @@ add_bench() {
     export TCX_RIG_BENCH_ROOT TCX_RIG_STOCK_ROOT
     add_program "$(built_programs)/tcx-load"
     [[ -e $RIG/bin/libtcx_pkcs11.so ]] || add_pkcs11_module
+}
+
+# Helm, an ACME server, Python's client for PostgreSQL, and the archive for CI.
+add_story() {
+    add_programs helm
+    TCX_RIG_STORY_ROOT=$(debian story extract pebble,python3-psycopg2)
+    add_program "$TCX_RIG_STORY_ROOT/usr/bin/pebble"
+    export TCX_RIG_STORY_ROOT TCX_RIG_ARCHIVE=$RIG_TARGET/story
+    TCX_PROFILE=${TCX_RIG_PROFILE:-dev} "$TCX_CHECKOUT/packaging/archive" "$TCX_RIG_ARCHIVE"
 }
 
 # add_programs FUNCTION: all in the directory that it prints. They come before Debian's on the rig's PATH.

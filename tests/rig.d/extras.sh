@@ -3,6 +3,7 @@
 
 CONTAINERD_2_VERSION=2.4.3
 KUBERNETES_PACKAGES=(kubernetes-{server,node,client}"=1.34.3" etcd=3.4.16)
+HELM_PACKAGE=kubernetes-helm=4.2.0
 
 # debian KIND VARIANT PACKAGE,... [SUITE]: prints a directory with these packages, by default of Debian 13, and
 # those they need. VARIANT is mmdebstrap's: `extract` gives only their files, and `essential` a system.
@@ -54,14 +55,27 @@ kubernetes() {
         "a copy of Kubernetes from conda-forge" install_kubernetes
 }
 
-install_kubernetes() (
+install_kubernetes() {
+    from_conda "$1" "${KUBERNETES_PACKAGES[*]}" etcd kubectl kubelet kube-{apiserver,controller-manager,scheduler,proxy}
+}
+
+# Prints a directory that holds helm.
+helm() { cached helm "$(echo "$HELM_PACKAGE" | text_key)" "a copy of Helm from conda-forge" install_helm; }
+
+install_helm() { from_conda "$1" "$HELM_PACKAGE" helm; }
+
+# from_conda DIR PACKAGES PROGRAM...
+from_conda() (
     command -v micromamba ||
-        die "micromamba is needed to fetch Kubernetes from conda-forge: install it, and put it on PATH"
+        die "micromamba is needed to fetch $2 from conda-forge: install it, and put it on PATH"
     work=$(as_invoker mktemp -d)
     trap 'remove_tree "$work"' EXIT
+    read -ra packages <<<"$2"
     as_invoker micromamba create --yes --root-prefix "$work/root" --prefix "$work/prefix" \
-        --override-channels --channel conda-forge "${KUBERNETES_PACKAGES[@]}"
-    install "$work"/prefix/bin/{etcd,kubectl,kubelet,kube-{apiserver,controller-manager,scheduler,proxy}} "$1"
+        --override-channels --channel conda-forge "${packages[@]}"
+    for program in "${@:3}"; do
+        install "$work/prefix/bin/$program" "$1"
+    done
 )
 
 # Go fetches the version of itself that a module asks for, if it is recent enough to know GOTOOLCHAIN.
