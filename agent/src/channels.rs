@@ -37,7 +37,7 @@ use tokio::{
     sync::{Semaphore, watch},
 };
 
-use self::{certificate::Certificate, ledger::Ledger, names::Names, standing::Standing};
+use self::{ledger::Ledger, names::Names, served::Clients, standing::Standing};
 use crate::{Machine, bind::Binding};
 
 /// For all that comes before a connection's first byte.
@@ -63,7 +63,7 @@ pub(crate) struct Channels {
     receipt: Vec<u8>,
     addresses: Mutex<Vec<IpAddr>>,
     /// If it has a TLS port.
-    certificate: Option<Arc<Certificate>>,
+    clients: Option<Arc<Clients>>,
     standing: Standing,
     names: Names,
     ledger: Ledger,
@@ -96,10 +96,7 @@ impl Channels {
             network: terms.network.clone(),
             receipt: binding.receipt.clone(),
             addresses: Mutex::default(),
-            certificate: (!terms.network.tls.ports.is_empty())
-                .then(Certificate::new)
-                .transpose()?
-                .map(Arc::new),
+            clients: (!terms.network.tls.ports.is_empty()).then(Clients::new).transpose()?.map(Arc::new),
             standing: Standing::default(),
             names: Names::default(),
             ledger: Ledger::default(),
@@ -114,8 +111,9 @@ impl Channels {
             tokio::spawn(channels.clone().unwrap_inbound(diverted.inbound));
             tokio::spawn(channels.clone().wrap_outbound(diverted.outbound));
         }
-        if let Some(certificate) = &channels.certificate {
-            tokio::spawn(channels.clone().keep_certified(certificate.clone()));
+        if let Some(clients) = channels.clients.clone() {
+            let own = channels.clone();
+            tokio::spawn(async move { own.keep_certified(&clients.certificate).await });
         }
         if network.channels {
             tokio::spawn(channels.clone().serve_socket(machine.channel_socket()?));
@@ -150,42 +148,27 @@ impl Channels {
         next.map(Endpoint::socket).map_err(|_| refusal!(NotFound, "no connection has come yet"))
     }
 
-    /// Until both sides have ended, or the peer's host is no longer valid.
-    async fn carry(&self, place: &str, Link { io, peer }: Link, own: TcpStream) {
-        let lapse = async {
-            let _entry = self.ledger.open(self.guest.clock.now(), place, &peer);
-            self.standing.lapse(&self.guest, &peer).await
-        };
-        if let Err(reason) = self.join(io, own, lapse).await {
-            self.note(place, &peer, &reason);
-        }
-    }
-
-    /// Unless both sides end, the container's connection is reset, so that it cannot take a part for the whole.
-    async fn join(
-        &self,
-        mut io: Box<dyn Io>,
-        mut own: TcpStream,
-        lapse: impl Future<Output = Refusal>,
-    ) -> Result<()> {
-        let join = async {
+    /// Until both sides have ended, or the peer's host is no longer valid. If it ends in any other way,
+    /// the container's connection is reset, so that it cannot take a part for the whole.
+    async fn carry(&self, place: &str, Link { mut io, peer }: Link, mut own: TcpStream) {
+        let carry = async {
             let _place = self
                 .open
                 .try_acquire()
                 .map_err(|_| refusal!(OverQuota, "the VM has {MAX_OPEN} channels open"))?;
             let _busy = self.busy.subscribe();
+            let _entry = self.ledger.open(self.guest.clock.now(), place, &peer);
             tokio::select! {
                 biased;
-                reason = lapse => Err(reason),
+                reason = self.standing.lapse(&self.guest, &peer) => Err(reason),
                 // A connection that breaks is the programs' affair.
                 copied = copy_bidirectional_with_sizes(&mut io, &mut own, BUFFER, BUFFER) => Ok(copied.is_ok()),
             }
         };
-        let is_whole = join.await;
+        let is_whole = carry.await.inspect_err(|reason| self.note(place, &peer, reason));
         if is_whole != Ok(true) {
             reset(own);
         }
-        is_whole.map(drop)
     }
 
     fn note(&self, place: &str, peer: impl ToString, reason: &Refusal) {

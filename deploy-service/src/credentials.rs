@@ -24,7 +24,8 @@ const MAX_CREDENTIALS: usize = 4096;
 
 impl Service {
     pub(crate) fn create_credential(&self, session: &Session, request: CredentialRequest) -> Result<Chain> {
-        let owner = &self.caller(session, Role::Owner)?.subject.name;
+        let caller = self.caller(session, Role::Owner)?;
+        let owner = &caller.subject.name;
         let (scope, now) = (Scope::parse(&request.name, &request.powers)?, self.now());
         let key = PublicKey(fixed(&request.key, "the key")?);
         key.verify(Token::PROOF_KIND, &session.binding, &request.proof)?;
@@ -33,6 +34,10 @@ impl Service {
         require!(now < expires, Malformed, "the credential would have expired already; give a later expiry");
         self.transact(|tables| {
             require_confirmed(tables)?;
+            // Or else, after a restore, the credential's first grant would record its key as the owner's.
+            if !tables.has_owner(owner)? {
+                tables.put_owner(owner, caller.key.id())?;
+            }
             let (known, name) = (tables.credentials(owner, None)?, &scope.name);
             require!(
                 known.iter().all(|row| row.key != key.id() && (row.revoked || row.scope.name != *name)),

@@ -134,26 +134,53 @@ impl Domains {
             _ => vec![self.named(named)?],
         };
         let answers = join_all(asked.iter().map(|domain| domain.locate(grant))).await;
-        let is_known =
-            |(_, answer): &(_, &Option<Location>)| answer.as_ref().is_some_and(|answer| answer.is_known);
-        match asked.iter().zip(&answers).filter(is_known).collect::<Vec<_>>()[..] {
-            [(domain, Some(answer))] => Ok((domain, optional_digest(&answer.pinned_grant)?)),
-            [] => {
-                let silent = asked.iter().zip(&answers).find(|(_, answer)| answer.is_none());
-                require!(
-                    asked.len() == 1 || silent.is_some(),
-                    NoGrant,
-                    "none of this host's domains has grant {:.12}; join its owner's with `tcx-host domain add`",
-                    grant.grant
-                );
-                // An older service cannot say, and one that is away fails the start with its own reason.
-                Ok((silent.map_or(asked[0], |(domain, _)| domain), None))
-            }
-            _ => Err(refusal!(
-                AmbiguousGrant,
-                "several of this host's domains claim grant {:.12}; name its own with the annotation io.tcx.domain",
-                grant.grant
-            )),
+        choose(&answers, &grant.grant).map(|(index, pinned)| (&**asked[index], pinned))
+    }
+}
+
+/// Among the `answers` of the domains that were asked, of which there is at least one.
+fn choose(answers: &[Option<Location>], grant: &str) -> Result<(usize, Option<Digest>)> {
+    let known = answers
+        .iter()
+        .enumerate()
+        .filter_map(|(index, answer)| Some((index, answer.as_ref().filter(|own| own.is_known)?)));
+    match known.collect::<Vec<_>>()[..] {
+        [(index, answer)] => Ok((index, optional_digest(&answer.pinned_grant)?)),
+        [] => {
+            // An older service cannot say, and one that is away fails the start with its own reason.
+            let silent = answers.iter().position(Option::is_none);
+            require!(
+                answers.len() == 1 || silent.is_some(),
+                NoGrant,
+                "none of this host's domains has grant {grant:.12}; join its owner's with `tcx-host domain add`"
+            );
+            Ok((silent.unwrap_or(0), None))
+        }
+        _ => Err(refusal!(
+            AmbiguousGrant,
+            "several of this host's domains claim grant {grant:.12}; name its own with the annotation io.tcx.domain"
+        )),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tcx_pki::Code;
+
+    use super::*;
+
+    #[test]
+    fn a_grant_goes_to_the_one_domain_that_has_it_or_may_have_it() {
+        let (no, yes) =
+            (Some(Location::default()), Some(Location { is_known: true, pinned_grant: vec![1; 32] }));
+        for (answers, expected) in [
+            (vec![None, no.clone(), yes.clone()], Ok((2, Some(Digest([1; 32]))))),
+            (vec![no.clone(), None], Ok((1, None))),
+            (vec![no.clone()], Ok((0, None))),
+            (vec![no.clone(), no], Err(Code::NoGrant)),
+            (vec![yes.clone(), yes], Err(Code::AmbiguousGrant)),
+        ] {
+            assert_eq!(choose(&answers, "a").map_err(|refusal| refusal.code), expected);
         }
     }
 }

@@ -1,6 +1,6 @@
 //! The key of the TLS ports, and its certificate, kept fresh.
 
-use std::{convert::Infallible, sync::Arc, time::Duration};
+use std::{convert::Infallible, time::Duration};
 
 use tcx_pki::{
     Digest, Document, Result, Time, refusal, require,
@@ -47,10 +47,10 @@ impl Certificate {
 
 impl Channels {
     /// Until ACME has given one, the domain's stands in: its validation may need a pod that is ready.
-    pub(super) async fn keep_certified(self: Arc<Self>, own: Arc<Certificate>) -> Infallible {
+    pub(super) async fn keep_certified(&self, own: &Certificate) -> Infallible {
         let (by_acme, mut pause) = (self.network.tls.acme, FIRST_PAUSE);
         loop {
-            if let Ok(until) = self.certify(&own, by_acme).await {
+            if let Ok(until) = self.certify(own, by_acme).await {
                 pause = FIRST_PAUSE;
                 sleep(FIRST_PAUSE.max(self.guest.clock.now().until(until) / 3 * 2)).await;
                 continue;
@@ -58,7 +58,7 @@ impl Channels {
             let soon = self.guest.clock.now().plus(LONGEST_PAUSE);
             let mut is_usable = own.current.borrow().as_ref().is_some_and(|(_, until)| *until > soon);
             if by_acme && !is_usable {
-                is_usable = self.certify(&own, false).await.is_ok();
+                is_usable = self.certify(own, false).await.is_ok();
             }
             sleep(if is_usable { pause } else { FIRST_PAUSE }).await;
             pause = LONGEST_PAUSE.min(pause * 4);

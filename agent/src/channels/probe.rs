@@ -29,7 +29,7 @@ impl Channels {
         let probes = self.network.probes.get(&to.port()).ok_or_else(plain)?;
         let path = asked_path(&mut stream).await.ok_or_else(plain)?;
         let (path, headers) = probes.get_key_value(&path).ok_or_else(plain)?;
-        let is_certified = self.certificate.as_ref().is_none_or(|own| own.is_ready());
+        let is_certified = self.clients.as_ref().is_none_or(|own| own.certificate.is_ready());
         let status = match self.deliver(to).await {
             _ if !is_certified && self.network.tls.ports.contains(&to.port()) => UNAVAILABLE,
             Ok(_) if path == TCP_PROBE => OK,

@@ -1,10 +1,8 @@
 //! Mutual TLS for programs that know nothing of it.
 
-use std::{future::pending, net::SocketAddr, sync::Arc};
+use std::{net::SocketAddr, sync::Arc};
 
 use tcx_pki::{Result, Workload, refusal, require};
-use tcx_proto::required;
-use tcx_transport::Io;
 use tokio::{
     net::{TcpListener, TcpStream},
     sync::OwnedSemaphorePermit,
@@ -13,12 +11,7 @@ use tokio::{
 use super::{Channels, Link, broken, in_time, next_connection, reset, tuned};
 
 /// The first byte of every TLS connection.
-const TLS_HANDSHAKE: u8 = 0x16;
-
-enum Visitor {
-    Peer(Box<Link>),
-    Anyone(Box<dyn Io>),
-}
+pub(super) const TLS_HANDSHAKE: u8 = 0x16;
 
 impl Channels {
     pub(super) async fn unwrap_inbound(self: Arc<Self>, listener: TcpListener) {
@@ -36,23 +29,23 @@ impl Channels {
     async fn inbound(self: Arc<Self>, stream: TcpStream, stranger: OwnedSemaphorePermit) {
         let (Ok(to), Ok(from)) = (destination(&stream), stream.peer_addr()) else { return };
         let place = format!("in {}", to.port());
+        if let Some(clients) = self.clients.as_ref().filter(|_| self.network.tls.ports.contains(&to.port())) {
+            drop(stranger);
+            let served = self.serve_anyone(clients, stream, to).await;
+            return served.unwrap_or_else(|refusal| self.note(&place, from.ip().to_canonical(), &refusal));
+        }
         let admitted = in_time("the caller", self.let_in(stream, to)).await;
         drop(stranger);
-        let outcome = match admitted {
-            Ok(Some((Visitor::Peer(link), own))) => return self.carry(&place, *link, own).await,
-            Ok(Some((Visitor::Anyone(io), own))) => self.join(io, own, pending()).await,
-            other => other.map(drop),
-        };
-        if let Err(refusal) = outcome {
-            self.note(&place, from.ip().to_canonical(), &refusal);
+        match admitted {
+            Ok(Some((link, own))) => self.carry(&place, link, own).await,
+            Ok(None) => {}
+            Err(refusal) => self.note(&place, from.ip().to_canonical(), &refusal),
         }
     }
 
     /// `None` if there is nothing more to do.
-    async fn let_in(&self, stream: TcpStream, to: SocketAddr) -> Result<Option<(Visitor, TcpStream)>> {
-        if !self.network.guards(to.port()) {
-            return Err(not_wrapped(to));
-        }
+    async fn let_in(&self, stream: TcpStream, to: SocketAddr) -> Result<Option<(Link, TcpStream)>> {
+        let allowed = self.network.inbound.get(&to.port()).ok_or_else(|| not_wrapped(to))?;
         let mut first = [0];
         if stream.peek(&mut first).await.unwrap_or(0) == 0 {
             return Ok(None);
@@ -60,13 +53,8 @@ impl Channels {
         if first != [TLS_HANDSHAKE] {
             return self.answer_probe(stream, to).await.map(|()| None);
         }
-        let Some(allowed) = self.network.inbound.get(&to.port()) else {
-            let ended = self.end_tls(required(self.certificate.as_ref(), "certificate")?, stream, to).await?;
-            return Ok(ended.map(|(io, own)| (Visitor::Anyone(io), own)));
-        };
         let caller = self.admit(stream, &wanted(to.port()), allowed).await?;
-        let (link, own) = self.answer(caller, self.deliver(to).await).await?;
-        Ok(Some((Visitor::Peer(Box::new(link)), own)))
+        self.answer(caller, self.deliver(to).await).await.map(Some)
     }
 
     pub(super) async fn deliver(&self, to: SocketAddr) -> Result<TcpStream> {

@@ -42,7 +42,7 @@ pub struct Request {
     /// This registry has no TLS
     #[arg(long, value_name = "HOST[:PORT]", help_heading = PODS)]
     plain_http: Vec<String>,
-    /// Also write the ids for a Helm chart: tcx.WORKLOAD.grant and tcx.WORKLOAD.images.CONTAINER
+    /// Also write the ids for a Helm chart: tcx.WORKLOAD.grant, tcx.WORKLOAD.domain and tcx.WORKLOAD.images.CONTAINER
     #[arg(long, value_name = "FILE", help_heading = PODS)]
     values: Option<PathBuf>,
     /// Also write what `tcx grant export` prints for these grants
@@ -98,8 +98,8 @@ pub async fn run(request: &Request, common: &Common, identity: &Login, deploy: &
     for path in request.values.iter().chain(&request.export) {
         files::check_writable(path)?;
     }
-    if request.values.is_some() {
-        values::check(&workloads)?;
+    if let Some(path) = &request.values {
+        values::check(&workloads, path)?;
         let changes = workloads.iter().flat_map(Workload::plain_changes).chain(&imported.changes);
         report(&input.lacking(&changes.cloned().collect::<Vec<_>>()));
     }
@@ -148,7 +148,7 @@ pub async fn run(request: &Request, common: &Common, identity: &Login, deploy: &
         eprintln!("{} the secret {name}", if was_there { "Replaced" } else { "Stored" });
     }
     if let Some(path) = &request.values {
-        files::write(path, values::text(&workloads, &ids, &images.pinned).as_bytes())?;
+        files::write(path, values::text(&workloads, deploy.domain.id(), &ids, &images.pinned).as_bytes())?;
     }
     if let Some(path) = &request.export {
         files::write(

@@ -2,17 +2,35 @@
 
 use std::collections::BTreeSet;
 
+use tcx_client::outside::Demands;
+use tcx_evidence::Platform;
 use tcx_policy::{Logs, Terms, capabilities, network::Door};
 
 use crate::grant::show::hosts_powers;
 
 /// For each party: its key in JSON, its title, and what goes on from "can still".
-pub fn remaining(terms: &Terms) -> [(&'static str, &'static str, Vec<String>); 3] {
+pub fn remaining(
+    terms: &Terms,
+    demands: &Demands,
+    platform: Option<Platform>,
+) -> [(&'static str, &'static str, Vec<String>); 3] {
     [
-        ("owner_can", "Its owner", owners(terms)),
+        ("owner_can", "Its owner", [choices(demands, platform), owners(terms)].concat()),
         ("deploy_service_can", "The Deploy Service", services(terms)),
         ("host_can", "The host", hosts_powers(terms)),
     ]
+}
+
+/// What the client has left to the owner's file.
+fn choices(demands: &Demands, platform: Option<Platform>) -> Vec<String> {
+    let left = [
+        (demands.release.is_none(), "have chosen a guest that lies about all of this; give --release"),
+        (
+            demands.floors.is_empty() && platform == Some(Platform::Snp),
+            "have accepted firmware with known faults; give --floor",
+        ),
+    ];
+    left.into_iter().filter(|(is_left, _)| *is_left).map(|(_, power)| power.into()).collect()
 }
 
 fn owners(terms: &Terms) -> Vec<String> {
@@ -39,6 +57,7 @@ fn owners(terms: &Terms) -> Vec<String> {
         }
     }
     all.extend(stored(terms));
+    all.push("make the calls to the VM that its host can".into());
     if terms.network.names.is_empty() && terms.network.outbound.is_empty() && terms.network.inbound.is_empty()
     {
         return all;

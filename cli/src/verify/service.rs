@@ -59,8 +59,14 @@ fn url(text: &str) -> Result<Url> {
 
 pub async fn run(command: &Command) -> Result<ExitCode> {
     let options = &command.service;
+    let values = [
+        command.measurement.is_some(),
+        command.report_data.is_some(),
+        command.collateral.is_some(),
+        command.vmpl.is_some(),
+    ];
     let is_for_file =
-        command.measurement.is_some() || command.report_data.is_some() || command.has_own_acceptance();
+        values.contains(&true) || !command.certs.is_empty() || command.allow_debug || command.require_chip;
     ensure!(
         !is_for_file && command.bundle == bundle::Options::default(),
         "a service is judged by --expect; leave out the options that are for --evidence"
@@ -73,6 +79,9 @@ pub async fn run(command: &Command) -> Result<ExitCode> {
         allow_sim: options.allow_sim,
         allow_owner: options.allow_owner.iter().copied().collect(),
         release: options.release.as_deref().map(release).transpose()?,
+        floors: command.floor.clone(),
+        require_crl: command.require_crl,
+        tcb_statuses: command.allow_tcb_status.clone(),
     };
     let url = options.url.as_ref().context("give a URL, or --evidence")?;
     let host = url.host_str().unwrap_or_default();
@@ -83,13 +92,17 @@ pub async fn run(command: &Command) -> Result<ExitCode> {
     match (command.json, is_fetching) {
         (true, _) => {
             let mut json = json!(finding);
-            for (key, _, powers) in finding.grant.iter().flat_map(|grant| powers::remaining(&grant.terms)) {
+            for (key, _, powers) in finding
+                .grant
+                .iter()
+                .flat_map(|grant| powers::remaining(&grant.terms, &demands, finding.platform))
+            {
                 json[key] = powers.into();
             }
             writeln!(io::stdout(), "{json:#}")?
         }
-        (false, true) => describe(&finding, &mut io::stderr())?,
-        (false, false) => describe(&finding, &mut io::stdout())?,
+        (false, true) => describe(&finding, &demands, &mut io::stderr())?,
+        (false, false) => describe(&finding, &demands, &mut io::stdout())?,
     }
     let Some(io) = io else { return Ok(ExitCode::FAILURE) };
     if is_fetching {
@@ -103,7 +116,7 @@ fn release(path: &Path) -> Result<Vec<Reference>> {
     Ok(values.with_context(|| path.display().to_string())?.references())
 }
 
-fn describe(finding: &Finding, out: &mut impl Write) -> io::Result<()> {
+fn describe(finding: &Finding, demands: &Demands, out: &mut impl Write) -> io::Result<()> {
     checklist::write(out, &finding.checks)?;
     let mut lines = Vec::new();
     if let Some(grant) = finding.grant.as_ref().filter(|_| finding.ok) {
@@ -118,7 +131,15 @@ fn describe(finding: &Finding, out: &mut impl Write) -> io::Result<()> {
                 lines.extend(directories.iter().map(|(path, own)| format!("    with {path} from {own}")));
             }
         }
-        for (_, title, powers) in powers::remaining(&grant.terms) {
+        for container in &grant.terms.containers {
+            let command = container.member.iter().flat_map(|member| &member.command);
+            let words: Vec<_> = command.chain(&container.args).collect();
+            lines.extend(
+                (!words.is_empty())
+                    .then(|| format!("The grant has container {} run {words:?}.", container.name)),
+            );
+        }
+        for (_, title, powers) in powers::remaining(&grant.terms, demands, finding.platform) {
             lines.push(format!("{title} can still:"));
             lines.extend(powers.iter().map(|power| format!("  - {power}")));
         }

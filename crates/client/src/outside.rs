@@ -6,9 +6,10 @@ use base64::{Engine, engine::general_purpose::STANDARD};
 use serde::Serialize;
 use tcx_evidence::{
     Acceptance, Attested, Challenge, Check, Measurement, Outcome, Platform, Reference, References, Served,
+    snp::Floor, tdx::TcbStatus,
 };
 use tcx_pki::{Code, Digest, Result, Time, random, refusal, require};
-use tcx_policy::network::Door;
+use tcx_policy::{Terms, capabilities, network::Door};
 use tcx_transport::{
     CALL_TIMEOUT, Io, deadline,
     tls::public::{self, Unverified},
@@ -27,6 +28,11 @@ pub struct Demands {
     pub allow_owner: BTreeSet<Door>,
     /// In place of the files' own.
     pub release: Option<Vec<Reference>>,
+    /// The same. With any, a product that has none is refused.
+    pub floors: Vec<Floor>,
+    pub require_crl: bool,
+    /// Besides UpToDate, whatever the files accept.
+    pub tcb_statuses: Vec<TcbStatus>,
 }
 
 /// A field is set only once the evidence for it has been verified.
@@ -165,7 +171,7 @@ fn accepts_sim(export: &Export) -> bool {
     export.references.acceptance.simulator_root.is_some()
 }
 
-/// The owner's file chooses the firmware levels. It cannot make a VM pass that its host can read.
+/// The owner's file may choose the release and SEV-SNP's floors, and can loosen nothing else.
 fn references(export: &Export, demands: &Demands) -> Result<References> {
     require!(
         demands.allow_sim || !accepts_sim(export),
@@ -173,11 +179,20 @@ fn references(export: &Export, demands: &Demands) -> Result<References> {
         "the domain accepts simulated evidence, which anyone can make; for development, give --allow-sim"
     );
     let References { version, acceptance, values } = export.references.clone();
-    Ok(References {
-        version,
-        acceptance: Acceptance { allow_debug: false, vmpl: Some(0), ..acceptance },
-        values: demands.release.clone().unwrap_or(values),
-    })
+    let Acceptance { simulator_root, mut floors, require_floor, require_crl, allow_unnamed_chip, .. } =
+        acceptance;
+    floors.retain(|_, _| demands.floors.is_empty());
+    demands.floors.iter().for_each(|floor| floor.set_in(&mut floors));
+    let acceptance = Acceptance {
+        simulator_root,
+        floors,
+        require_floor: require_floor || !demands.floors.is_empty(),
+        require_crl: require_crl || demands.require_crl,
+        allow_unnamed_chip,
+        tcb_statuses: demands.tcb_statuses.clone(),
+        ..Acceptance::default()
+    };
+    Ok(References { version, acceptance, values: demands.release.clone().unwrap_or(values) })
 }
 
 fn nonce(own: &Challenge, answered: &Challenge) -> Result<String> {
@@ -225,9 +240,29 @@ fn owner(ExportedGrant { terms, .. }: &ExportedGrant, demands: &Demands) -> Resu
         "the grant allows its owner {0}, and so to read what you send; accept that with `--allow-owner {0}`",
         listed(excess)
     );
+    if let Some(way) = way_to_exec(terms).filter(|_| !demands.allow_owner.contains(&Door::Exec)) {
+        return Err(refusal!(
+            NotGranted,
+            "the grant {way}, which is as good as exec; accept that with `--allow-owner exec`"
+        ));
+    }
     Ok(format!(
         "{}, who is denied {}",
         terms.owner,
         if denied.is_empty() { "nothing".into() } else { listed(denied) }
     ))
+}
+
+fn way_to_exec(terms: &Terms) -> Option<String> {
+    terms.containers.iter().find_map(|container| {
+        let way = match capabilities::escaping(&container.capabilities).first() {
+            Some(capability) => capability.clone(),
+            None if container.stdin => "a standard input".into(),
+            None if container.member.iter().any(|member| member.host_prefixes.contains("")) => {
+                "any variable".into()
+            }
+            None => return None,
+        };
+        Some(format!("lets container {} have {way}", container.name))
+    })
 }

@@ -1,4 +1,4 @@
-# `tcx grant -f --values` replaces this file.
+# `tcx grant -f --values` replaces this file, and refuses to if it has other values.
 tcx:
-  api: {grant: "", images: {api: ""}}
-  db: {grant: "", images: {db: ""}}
+  api: {domain: "", grant: "", images: {api: ""}}
+  db: {domain: "", grant: "", images: {db: ""}}

@@ -15,6 +15,7 @@ spec:
     metadata:
       labels: {app: api}
       annotations:
+        io.tcx.domain: "{{ .Values.tcx.api.domain }}"
         io.tcx.grant: "{{ .Values.tcx.api.grant }}"
         io.tcx.verifiable: "true"
         io.tcx.deny-owner: all

@@ -17,6 +17,7 @@ spec:
     metadata:
       labels: {app: db}
       annotations:
+        io.tcx.domain: "{{ .Values.tcx.db.domain }}"
         io.tcx.grant: "{{ .Values.tcx.db.grant }}"
         io.tcx.verifiable: "true"
         io.tcx.deny-owner: all

@@ -3,15 +3,9 @@
 use std::time::Duration;
 
 use tcx_client::Deploy;
-use tcx_evidence::Purpose;
 use tcx_guest::Guest;
 use tcx_pki::{Code, Credential, Registration, Result, Role, Subject, Time, Validity};
-use tcx_proto::{
-    Message,
-    common::{BindRequest, Signed},
-    deploy::NameQuery,
-    root_vm::root_vm_client::RootVmClient,
-};
+use tcx_proto::{common::Signed, deploy::NameQuery};
 use tcx_transport::ask;
 
 use crate::world::{Host, Scene, refused};
@@ -26,15 +20,8 @@ struct Named {
 impl Named {
     async fn new() -> Self {
         let scene = Scene::with(|terms| terms.network.add("name", "db").unwrap()).await;
-        let launch = scene.host.agent_launch();
-        let (guest, nonce, selector) =
-            (launch.guest().await.unwrap(), [1; 32], scene.image.selector(None).encode_to_vec());
-        let attestation = guest.attest(Purpose::Bind { nonce: &nonce, selector: &selector }).await.unwrap();
-        let request = BindRequest { attestation: Some(attestation.into()), nonce: nonce.into(), selector };
-        let mut root_vm = RootVmClient::new(guest.upstream(Role::RootVm, None).await.unwrap().0);
-        let injection = ask("", root_vm.bind(request)).await.unwrap();
-        guest.adopt(injection.chain.unwrap().certificates, Role::Vm).unwrap();
-        Self { scene, guest, receipt: injection.binding.unwrap().receipt, host: launch.relays.deploy }
+        let (guest, receipt) = scene.taken_over().await;
+        Self { guest, receipt, host: scene.host.agent_launch().relays.deploy, scene }
     }
 
     fn credential(&self) -> Credential {

@@ -1,17 +1,23 @@
 //! What a client in no domain can rely on: the launch data, the TLS port, and the owner's closed doors.
 
-use std::net::SocketAddr;
+use std::{net::SocketAddr, process::Command, time::Duration};
 
 use tcx_client::{
     export::Export,
     outside::{self, Demands},
 };
-use tcx_evidence::{Measurement, Outcome, Served};
-use tcx_pki::{Code, Digest, encoding::to_json, served::ServedKey};
+use tcx_deploy::store::ServedNameRow;
+use tcx_evidence::{Challenge, Measurement, Outcome, Served, snp};
+use tcx_pki::{
+    Code, Digest,
+    encoding::to_json,
+    served::{self, ServedKey},
+    warrants::CertificateOrder,
+};
 use tcx_policy::{Terms, network::Door};
 use tcx_proto::{
     agent::{AttachWritable, Configure, Kill, Open, Stdio, open::History, request::Call},
-    common::{Empty, Selector, selector::KeptDisk},
+    common::{Empty, Selector, Signed, selector::KeptDisk},
 };
 use tcx_transport::tls::public::{self, EVIDENCE, Hello, Shown, Unverified};
 use tokio::{
@@ -42,24 +48,30 @@ struct Service {
     scene: Scene,
     vm: Vm,
     export: Export,
+    /// How many of the program's connections have been ended by the agent.
+    ended: tokio::sync::watch::Receiver<usize>,
 }
 
 impl Service {
     async fn with(rules: &str) -> Self {
-        let scene = Scene::with(serving(rules)).await;
-        let launch = match rules.contains("verifiable") {
-            true => scene.host.launch_for(scene.grant),
-            false => scene.host.agent_launch(),
-        };
-        let vm = scene.bound(launch).await;
+        Self::of(Scene::with(serving(rules)).await, true).await
+    }
+
+    async fn of(scene: Scene, is_pinned: bool) -> Self {
+        let vm = scene
+            .bound(if is_pinned { scene.host.launch_for(scene.grant) } else { scene.host.agent_launch() })
+            .await;
         vm.as_host().await.call(Call::Configure(Configure::default())).await.unwrap();
         let program = TcpListener::bind(vm.machine.wires.app(PORT)).await.unwrap();
+        let (count, ended) = tokio::sync::watch::channel(0);
         tokio::spawn(async move {
             while let Ok((mut stream, _)) = program.accept().await {
-                let _ = stream.write_all(b"answer").await;
+                let _ = stream.write_all(b"answer").await.and(stream.shutdown().await);
+                let _ = stream.read_to_end(&mut Vec::new()).await;
+                count.send_modify(|count| *count += 1);
             }
         });
-        Self { export: export(&scene, scene.grant).await, scene, vm }
+        Self { export: export(&scene, scene.grant).await, scene, vm, ended }
     }
 
     fn address(&self) -> SocketAddr {
@@ -176,8 +188,11 @@ async fn a_grant_that_lets_its_owner_in_passes_only_by_the_clients_leave() {
 
 #[tokio::test]
 async fn the_deploy_services_word_on_the_grant_is_not_enough() {
-    let service = Service::with("deny-owner all").await;
-    assert_eq!(service.against(&service.export).await, ["grant"]);
+    // Even if it is pinned, a VM of this grant could have a disk that the service wrote.
+    for is_pinned in [false, true] {
+        let service = Service::of(Scene::with(serving("deny-owner all")).await, is_pinned).await;
+        assert_eq!(service.against(&service.export).await, ["grant"]);
+    }
 }
 
 #[tokio::test]
@@ -296,4 +311,128 @@ async fn a_name_is_one_owners_and_acme_needs_a_server() {
     put(&alice, STRICT).await.unwrap();
     put(&alice, "acme false").await.unwrap();
     refused(put(&bob, STRICT).await, Code::NameTaken, "another owner of this domain serves api.example");
+}
+
+#[tokio::test]
+async fn what_is_as_good_as_exec_counts_as_exec() {
+    let changes: [fn(&mut Terms); 2] = [
+        |terms| terms.containers[0].stdin = true,
+        |terms| drop(terms.containers[0].capabilities.insert("CAP_SYS_ADMIN".into())),
+    ];
+    for change in changes {
+        let scene = Scene::with(|terms| {
+            serving(STRICT)(terms);
+            change(terms);
+        });
+        let service = Service::of(scene.await, true).await;
+        assert_eq!(service.against(&service.export).await, ["owner"]);
+    }
+}
+
+#[tokio::test]
+async fn the_owners_file_cannot_let_a_readable_vm_pass_or_lower_the_clients_floor() {
+    let mut service = Service::with(STRICT).await;
+    let acceptance = &mut service.export.references.acceptance;
+    (acceptance.allow_debug, acceptance.vmpl) = (true, None);
+    let debug = (0x30000 | snp::POLICY_DEBUG).to_le_bytes();
+    for (field, value, failed) in [
+        (snp::VMPL, &[0; 4][..], &[][..]),
+        (snp::VMPL, &[1, 0, 0, 0], &["platform"]),
+        (snp::POLICY, &debug, &["platform"]),
+    ] {
+        let guest =
+            service.scene.host.launch_for(service.scene.grant).with(field, value).guest().await.unwrap();
+        let answer = async |nonce, session, served| {
+            let challenge = Challenge { nonce, session, served };
+            Served::new(challenge, guest.attest(challenge.purpose()).await.unwrap())
+        };
+        assert_eq!(service.through(answer).await, failed);
+    }
+    let demands = Demands { floors: vec!["Milan:snp=255".parse().unwrap()], ..lenient() };
+    assert_eq!(
+        service.failures(service.address(), std::slice::from_ref(&service.export), demands).await,
+        ["platform"]
+    );
+}
+
+#[tokio::test]
+async fn an_owner_who_drives_the_vm_can_promise_nothing() {
+    let scene = Scene::new().await;
+    for (key, value) in [("deny-owner", "exec"), ("verifiable", "true")] {
+        let mut network = tcx_policy::network::Network::default();
+        network.add(key, value).unwrap();
+        let selector = scene
+            .alice
+            .one_off_on(None, &network, [].into_iter().collect(), Default::default(), None)
+            .unwrap()
+            .selector;
+        let mut caller = scene.host.vm().await.over_tls(&scene.alice.credential, true).await;
+        refused(caller.bind(selector).await, Code::NotGranted, "would promise nothing");
+    }
+}
+
+#[tokio::test]
+async fn silent_strangers_make_way_and_a_program_can_shed_a_client() {
+    let mut service = Service::with(STRICT).await;
+    let mut silent = Vec::new();
+    for _ in 0..300 {
+        silent.push(TcpStream::connect(service.address()).await.unwrap());
+    }
+    let io = TcpStream::connect(service.address()).await.unwrap();
+    let exports = [service.export.clone()];
+    let (_, held) =
+        outside::verify((io, NAME), &exports, &lenient(), service.scene.world.now()).await.unwrap();
+    assert_eq!(silent[100].try_read(&mut [0]).unwrap_err().kind(), std::io::ErrorKind::WouldBlock);
+    assert_eq!(silent[0].read(&mut [0]).await.unwrap_or(0), 0);
+    let shed = service.ended.wait_for(|count| *count == 1);
+    assert!(tokio::time::timeout(Duration::from_secs(120), shed).await.is_ok() && held.is_some());
+}
+
+#[tokio::test]
+async fn a_vm_that_was_taken_over_gets_only_its_grants_certificate() {
+    let order = async |scene: Scene, by_acme| {
+        let (guest, key) = (scene.taken_over().await.0, ServedKey::generate().unwrap());
+        let order = CertificateOrder {
+            version: 1,
+            request: key.request(vec!["bank.example".into()]).unwrap(),
+            by_acme,
+        };
+        let envelope = guest.certified().unwrap().0.sign(&order).unwrap();
+        let chain =
+            tcx_transport::ask("", guest.warrants().await?.certify(Signed { envelope })).await?.certificates;
+        assert_eq!(served::describe(&chain[0]).unwrap().0, key.id());
+        Ok(String::from_utf8_lossy(&chain[0]).into_owned())
+    };
+    let served = || Scene::with(serving("acme false"));
+    let certificate = order(served().await, false).await.unwrap();
+    assert!(certificate.contains(NAME) && !certificate.contains("bank"));
+    refused(order(served().await, true).await, Code::NotGranted, "no such certificate");
+    refused(order(Scene::new().await, false).await, Code::NotGranted, "no such certificate");
+}
+
+#[tokio::test]
+async fn a_vm_answers_no_acme_challenge_for_another_owners_name() {
+    let service = Service::with(STRICT).await;
+    let row = ServedNameRow {
+        owner: "bob".parse().unwrap(),
+        expires: tcx_pki::Time(1 << 40),
+        challenge: Some(Digest([1; 32])),
+    };
+    service
+        .scene
+        .world
+        .database
+        .open()
+        .transaction(&mut |tables| tables.put_served_name("bob.example", &row))
+        .unwrap();
+    let address = service.address().to_string();
+    let is_shown = move |protocol: &str| {
+        let arguments = ["s_client", "-connect", &address, "-servername", "bob.example", "-alpn", protocol];
+        String::from_utf8_lossy(&Command::new("openssl").args(arguments).output().unwrap().stdout)
+            .contains("BEGIN CERTIFICATE")
+    };
+    assert_eq!(
+        tokio::task::spawn_blocking(move || ["http/1.1", "acme-tls/1"].map(is_shown)).await.unwrap(),
+        [true, false]
+    );
 }

@@ -18,13 +18,18 @@ pub use database::Database;
 pub use host::{Host, Launch, Upstream};
 use tcx_client::{HostIdentity, Identity, SealedImage};
 use tcx_deploy::{MasterKey, Member, Service};
-use tcx_evidence::{GuestRole, Measurement, Platform, Reference};
+use tcx_evidence::{GuestRole, Measurement, Platform, Purpose, Reference};
+use tcx_guest::Guest;
 use tcx_layer::{Contents, Geometry, ImageConfig, Kind, Layer, Manifest};
-use tcx_pki::{Code, Credential, Digest, Result, Secret, SigningKey, Time, Token};
+use tcx_pki::{Code, Credential, Digest, Result, Role, Secret, SigningKey, Time, Token};
 use tcx_policy::{ContainerGrant, Logs, Terms};
-use tcx_proto::common::{
-    Selector,
-    selector::{Choice, Stored},
+use tcx_proto::{
+    Message,
+    common::{
+        BindRequest, Selector,
+        selector::{Choice, Stored},
+    },
+    root_vm::root_vm_client::RootVmClient,
 };
 use tempfile::TempDir;
 use tokio::net::TcpListener;
@@ -226,6 +231,21 @@ impl Scene {
         host.create(&self.image.manifest, 2, &Default::default()).await.unwrap();
         host.start().await.unwrap();
         vm
+    }
+
+    /// A bound VM that the test acts for, and its receipt.
+    pub async fn taken_over(&self) -> (Guest, Vec<u8>) {
+        let (guest, nonce, selector) = (
+            self.host.agent_launch().guest().await.unwrap(),
+            [1; 32],
+            self.image.selector(None).encode_to_vec(),
+        );
+        let attestation = guest.attest(Purpose::Bind { nonce: &nonce, selector: &selector }).await.unwrap();
+        let request = BindRequest { attestation: Some(attestation.into()), nonce: nonce.into(), selector };
+        let mut root_vm = RootVmClient::new(guest.upstream(Role::RootVm, None).await.unwrap().0);
+        let injection = tcx_transport::ask("", root_vm.bind(request)).await.unwrap();
+        guest.adopt(injection.chain.unwrap().certificates, Role::Vm).unwrap();
+        (guest, injection.binding.unwrap().receipt)
     }
 
     /// Boots `launch` and binds it to the grant for this scene's image.
