@@ -1,6 +1,6 @@
 //! An owner's limited credentials, at the Deploy Service and at its VMs.
 
-use tcx_client::{Identity, Login};
+use tcx_client::{Deploy, Identity, Login};
 use tcx_layer::{Manifest, OwnerSecret};
 use tcx_pki::{Code, Digest, Result, Scope, Time};
 use tcx_policy::{ContainerRequest, Grant, Policy};
@@ -11,7 +11,10 @@ use tcx_proto::{
 };
 use tcx_transport::ask;
 
-use crate::world::{HOUR, Image, Scene, Vm, World, process, refused};
+use crate::{
+    backups::{back_up, restored},
+    world::{HOUR, Image, Scene, Vm, World, process, refused},
+};
 
 async fn text(owner: &Identity, name: &str, powers: &str, expires: Option<Time>) -> Result<String> {
     let scope = Scope::parse(name, powers)?;
@@ -164,6 +167,23 @@ async fn a_revoked_one_does_nothing_more_and_what_it_granted_stays() {
 }
 
 #[tokio::test]
+async fn after_a_restore_an_unknown_one_is_revoked_and_a_new_one_does_not_replace_its_owner() {
+    let world = World::new().await;
+    let backup = back_up(&world);
+    let mut alice = world.owner("alice").await;
+    let unknown = credential(&alice, "grant").await;
+    let (service, address, _database) = restored(&world, &backup).await;
+    service.confirm_restore().unwrap();
+    let deploy = Deploy::connect(&address, &unknown.credential).await;
+    refused(async { deploy?.grants().await }.await, Code::RevokedCredential, "no such credential");
+
+    alice.deploy_address = address;
+    let ci = credential(&alice, "seal,grant").await;
+    Image::of(&ci).grant(&ci, None, |_| {}).await;
+    assert_eq!(alice.deploy().await.unwrap().grants().await.unwrap().len(), 1);
+}
+
+#[tokio::test]
 async fn one_expires() {
     let Scene { world, alice, .. } = Scene::new().await;
     refused(text(&alice, "a", "grant", Some(Time(5))).await, Code::Malformed, "later expiry");
@@ -172,7 +192,7 @@ async fn one_expires() {
     let deploy = brief.deploy().await.unwrap();
     deploy.grants().await.unwrap();
     world.pass(HOUR * 2);
-    refused(deploy.grants().await, Code::ExpiredCertificate, "expired");
+    refused(deploy.grants().await, Code::ExpiredCertificate, "is valid from");
 }
 
 #[tokio::test]
@@ -215,6 +235,9 @@ async fn a_revocation_reaches_an_open_connection_and_the_host_cannot_hide_it() {
     let (mut replaying, own) = (scene.host.agent_launch(), credential(&scene.alice, "logs,exec").await);
     replaying.relays.first_clearance = Some(Default::default());
     let vms: [Vm; 2] = [scene.bound(scene.host.agent_launch()).await, scene.bound(replaying).await];
+    for vm in &vms {
+        vm.as_host().await.call(Call::Configure(Default::default())).await.unwrap();
+    }
     let (mut honest, mut hostile) =
         (vms[0].over_tls(&own.credential, true).await, vms[1].over_tls(&own.credential, true).await);
     let list = || Call::ListChannels(Empty {});

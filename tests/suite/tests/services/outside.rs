@@ -107,7 +107,10 @@ impl Service {
         let (listener, key) =
             (TcpListener::bind("127.0.0.1:0").await.unwrap(), ServedKey::generate().unwrap());
         let proxy = async {
-            let shown = Shown::new(&key, vec![key.challenge(NAME, Digest([0; 32])).unwrap()]).unwrap();
+            let (alice, request) = (&self.scene.alice, key.request(Vec::new()).unwrap());
+            let dates = served::describe(&alice.credential.chain[0]).unwrap().1;
+            let chain = alice.credential.issue_served(&request, (&alice.name, vec![NAME.into()]), dates);
+            let shown = Shown::new(&key, chain.unwrap()).unwrap();
             let hello = Hello::read(listener.accept().await.unwrap().0).await.unwrap();
             let ((mut io, session), mut nonce) =
                 (hello.answer(shown, Some(EVIDENCE)).await.unwrap(), [0; 32]);
@@ -317,7 +320,7 @@ async fn a_name_is_one_owners_and_acme_needs_a_server() {
 async fn what_is_as_good_as_exec_counts_as_exec() {
     let changes: [fn(&mut Terms); 2] = [
         |terms| terms.containers[0].stdin = true,
-        |terms| drop(terms.containers[0].capabilities.insert("CAP_SYS_ADMIN".into())),
+        |terms| terms.containers[0].capabilities.extend(["CAP_SYS_ADMIN".into()]),
     ];
     for change in changes {
         let scene = Scene::with(|terms| {

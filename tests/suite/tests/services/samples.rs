@@ -7,7 +7,7 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use tcx_client::{Deploy, HostIdentity, Identity};
+use tcx_client::{Deploy, HostIdentity, Identity, Login, export::Export};
 use tcx_deploy::{MasterKey, Service, store::Sqlite};
 
 use crate::world::{Database, Image, refused, serve};
@@ -73,4 +73,24 @@ async fn a_rotated_domain_and_identity_open_whole() {
     let grants = async |owner: &Identity| Deploy::connect(&address, &owner.credential).await?.grants().await;
     refused(grants(&before).await, tcx_pki::Code::RetiredKey, "has been replaced");
     assert_eq!(grants(&after).await.unwrap().len(), 0);
+}
+
+#[tokio::test]
+async fn a_credential_and_an_export_open_whole() {
+    let (dir, sample) = (tempfile::tempdir().unwrap(), |name| sample("../vendor").join(name));
+    fs::copy(sample("deploy-8.db"), dir.path().join("db")).unwrap();
+    let (store, master) =
+        (Sqlite::open(&dir.path().join("db")).unwrap(), MasterKey::read(&sample("master.key")).unwrap());
+    let address = serve(Service::open(Arc::new(store), master, Arc::new(then)).unwrap()).await;
+    let ci: Login = fs::read_to_string(sample("credential")).unwrap().parse().unwrap();
+    ci.log_reader().unwrap();
+
+    let stored = Export::parse(&fs::read(sample("expect.json")).unwrap()).unwrap();
+    let deploy = Deploy::connect(&address, &ci.credential).await.unwrap();
+    let anew = deploy.export(&[stored.grants[0].id.to_string()]).await.unwrap();
+    for Export { grants, references, .. } in [stored, anew] {
+        let (network, copy) = (&grants[0].terms.network, &grants[0].images[0].copies[0]);
+        assert!(network.verifiable && network.deny_owner.len() == 4 && !references.values.is_empty());
+        assert!(copy.source.is_some() && copy.directories.contains_key("/www"));
+    }
 }
