@@ -16,7 +16,10 @@ def evidence(host, nonce):
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
     context.set_alpn_protocols([PROTOCOL])
-    with context.wrap_socket(socket.create_connection((host, 443))) as vm, vm.makefile("rb") as answer:
+    with (
+        context.wrap_socket(socket.create_connection((host, 443))) as vm,
+        vm.makefile("rb") as answer,
+    ):
         vm.sendall(nonce)
         length = answer.read(4)
         return length + answer.read(int.from_bytes(length))

@@ -20,6 +20,7 @@ test_a_credential_ships_a_directory_and_a_stranger_verifies_it() {
     assert_eq weights "$("${stranger[@]}" --allow-sim --fetch)"
     ! is_simulated || refused 'give --allow-sim' "${stranger[@]}" --fetch
     assert_eq weights "$(curl --silent --show-error --cacert root.pem --resolve "web.example:80:$address" https://web.example:80/deep/)"
+    assert_contains "$(openssl s_client -connect "$address:80" </dev/null | openssl x509 -text)" 'NIST CURVE: P-256'
     assert_eq '' "$(curl --silent --max-time 20 "http://$address/deep/")"
     refused 'denies its owner exec' tcx exec served true
     refused 'denies its owner cp' tcx cp served:/www/deep/index.html .
@@ -61,9 +62,9 @@ full_two_domains_share_a_host_and_neither_gets_the_others_keys() {
     own_domain second 7463
     sealed seconds
     tcx grant "$REGISTRY/seconds" --logs host -- sh -c 'echo second; sleep 600'
-    tcx-deploy token host rig >token
-    refused 'tcx-host domain add' tcx-host enrol - <token
-    tcx-host domain add - <token
+    tcx-deploy token host rig >host.token
+    refused 'tcx-host domain add' tcx-host enrol - <host.token
+    tcx-host domain add - <host.token
     read -r first second < <(tcx-host domain ls --json | jq --raw-output '[.[].domain] | join(" ")')
     # shellcheck disable=SC2064 # The variable is gone by then.
     trap "leave_domain $second second-deploy" EXIT

@@ -9,13 +9,18 @@ use tcx_pki::{
 };
 use tcx_proto::{common::Signed, deploy::ServedName};
 use tcx_transport::{ask, deadline, tls::public::Shown};
-use tokio::{sync::watch, time::sleep};
+use tokio::{
+    sync::{Notify, watch},
+    time::{sleep, timeout},
+};
 
 use super::Channels;
 
 const HOST: &str = "the Host Service";
 const POLL: Duration = Duration::from_secs(1);
 const PATIENCE: Duration = Duration::from_secs(300);
+/// From a probe that passes until a Service leads to the pod.
+const ROUTING: Duration = Duration::from_secs(5);
 const FIRST_PAUSE: Duration = Duration::from_secs(15);
 /// Public authorities allow a few failures an hour.
 const LONGEST_PAUSE: Duration = Duration::from_secs(3600);
@@ -26,11 +31,17 @@ pub struct Certificate {
     current: watch::Sender<Option<(Shown, Time)>>,
     /// The host takes few connections from a guest, so what strangers cause takes turns.
     pub turn: tokio::sync::Mutex<()>,
+    pub passed_probe: Notify,
 }
 
 impl Certificate {
     pub fn new() -> Result<Self> {
-        Ok(Self { key: ServedKey::generate()?, current: Default::default(), turn: Default::default() })
+        Ok(Self {
+            key: ServedKey::generate()?,
+            current: Default::default(),
+            turn: Default::default(),
+            passed_probe: Notify::new(),
+        })
     }
 
     pub fn is_ready(&self) -> bool {
@@ -49,6 +60,9 @@ impl Channels {
     /// Until ACME has given one, the domain's stands in: its validation may need a pod that is ready.
     pub(super) async fn keep_certified(&self, own: &Certificate) -> Infallible {
         let (by_acme, mut pause) = (self.network.tls.acme, FIRST_PAUSE);
+        if by_acme && self.network.tls.ports.iter().any(|port| self.network.probes.contains_key(port)) {
+            let _ = timeout(PATIENCE, self.become_ready(own)).await;
+        }
         loop {
             if let Ok(until) = self.certify(own, by_acme).await {
                 pause = FIRST_PAUSE;
@@ -63,6 +77,15 @@ impl Channels {
             sleep(if is_usable { pause } else { FIRST_PAUSE }).await;
             pause = LONGEST_PAUSE.min(pause * 4);
         }
+    }
+
+    /// An order before that could only fail, and a failure counts against the name.
+    async fn become_ready(&self, own: &Certificate) {
+        while self.certify(own, false).await.is_err() {
+            sleep(FIRST_PAUSE).await;
+        }
+        own.passed_probe.notified().await;
+        sleep(ROUTING).await;
     }
 
     /// Gives its expiry. A false one from the host would only make clients refuse the port.

@@ -29,15 +29,18 @@ impl Channels {
         let probes = self.network.probes.get(&to.port()).ok_or_else(plain)?;
         let path = asked_path(&mut stream).await.ok_or_else(plain)?;
         let (path, headers) = probes.get_key_value(&path).ok_or_else(plain)?;
-        let is_certified = self.clients.as_ref().is_none_or(|own| own.certificate.is_ready());
+        let clients = self.clients.as_ref().filter(|_| self.network.tls.ports.contains(&to.port()));
         let status = match self.deliver(to).await {
-            _ if !is_certified && self.network.tls.ports.contains(&to.port()) => UNAVAILABLE,
+            _ if clients.is_some_and(|own| !own.certificate.is_ready()) => UNAVAILABLE,
             Ok(_) if path == TCP_PROBE => OK,
             Ok(own) => ask(own, &request(to.port(), path, headers)).await.unwrap_or(UNAVAILABLE),
             Err(_) => UNAVAILABLE,
         };
         // A prober would follow a redirect, and counts any status below 400 as a success.
         let status = if status < 400 { OK } else { status };
+        if let Some(own) = clients.filter(|_| status == OK) {
+            own.certificate.passed_probe.notify_one();
+        }
         let answer = format!("HTTP/1.1 {status} Probed\r\nContent-Length: 0\r\nConnection: close\r\n\r\n");
         stream.write_all(answer.as_bytes()).await.map_err(broken)
     }

@@ -45,9 +45,12 @@ pub struct Ready {
     manifests: BTreeMap<Digest, (Vec<u8>, String)>,
     /// Each with its original.
     unpushed: Vec<(Pulled, Converted)>,
-    /// Each image's id, with what [`keep_origin`] takes.
-    origins: Vec<(Digest, Result<(Option<Origin>, Option<String>)>)>,
+    /// Each with its image's id.
+    origins: Vec<(Digest, Result<Provenance>)>,
 }
+
+/// What [`keep_origin`] takes: an image's origin, and its digest in the registry.
+type Provenance = (Option<Origin>, Option<String>);
 
 impl Registries<'_> {
     pub async fn look_up(&self, names: BTreeSet<String>, identity: &Identity) -> LookedUp {

@@ -3,7 +3,7 @@
 
 use rcgen::{
     CertificateParams, CertificateSigningRequestParams, CustomExtension, DistinguishedName, DnType,
-    ExtendedKeyUsagePurpose, KeyPair, PublicKeyData,
+    ExtendedKeyUsagePurpose, KeyPair, PKCS_ECDSA_P256_SHA256, PublicKeyData,
 };
 use zeroize::Zeroizing;
 
@@ -18,7 +18,7 @@ pub struct ServedKey(KeyPair);
 
 impl ServedKey {
     pub fn generate() -> Result<Self> {
-        KeyPair::generate().map(Self).map_err(failed)
+        KeyPair::generate_for(&PKCS_ECDSA_P256_SHA256).map(Self).map_err(failed)
     }
 
     /// The digest of its SubjectPublicKeyInfo, as in a pin.

@@ -10,7 +10,9 @@ ROW = 64
 def row_of(word: str, path: str) -> bytes:
     number = int.from_bytes(hashlib.sha256(word.encode()).digest())
     with open(path, "rb", buffering=0) as file:
-        return os.pread(file.fileno(), ROW - 1, number % (os.path.getsize(path) // ROW) * ROW)
+        return os.pread(
+            file.fileno(), ROW - 1, number % (os.path.getsize(path) // ROW) * ROW
+        )
 
 
 def vector_of(text: str, path: str) -> list[float]:

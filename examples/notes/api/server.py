@@ -17,7 +17,9 @@ MODEL = "/model/vectors"
 
 
 def query(sql: str, *values: object) -> list[tuple[Any, ...]]:
-    connection = psycopg2.connect(host=os.environ["DB_SERVICE_HOST"], user="postgres", sslmode="disable")
+    connection = psycopg2.connect(
+        host=os.environ["DB_SERVICE_HOST"], user="postgres", sslmode="disable"
+    )
     with closing(connection), connection, connection.cursor() as cursor:
         cursor.execute(sql, values)
         return list(cursor) if cursor.description else []
@@ -32,14 +34,19 @@ class Handler(BaseHTTPRequestHandler):
             self.answer()
         elif url.path == "/search" and question.split():
             asked = vector_of(question, MODEL)
-            scores = [(similarity(asked, vector), note) for note, vector in query("SELECT * FROM notes")]
+            scores = [
+                (similarity(asked, vector), note)
+                for note, vector in query("SELECT * FROM notes")
+            ]
             best, note = max(scores, default=(0, None))
             self.answer(note=note, similarity=best)
         else:
             self.send_error(404, "GET /search?q=WORDS, or POST a note")
 
     def do_POST(self) -> None:
-        note = self.rfile.read(int(self.headers.get("Content-Length", 0))).decode().strip()
+        note = (
+            self.rfile.read(int(self.headers.get("Content-Length", 0))).decode().strip()
+        )
         if note:
             query("INSERT INTO notes VALUES (%s, %s)", note, vector_of(note, MODEL))
             self.answer(stored=True)
