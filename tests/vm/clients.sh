@@ -54,7 +54,7 @@ leave_domain() {
 }
 
 full_two_domains_share_a_host_and_neither_gets_the_others_keys() {
-    local first second as_first=(env "TCX_HOME=$TCX_HOME" "TCX_DEPLOY_STATE=$TCX_DEPLOY_STATE") before
+    local first second as_first=(env "TCX_HOME=$TCX_HOME") first_state=$TCX_DEPLOY_STATE before
     sealed firsts
     tcx grant "$REGISTRY/firsts" --logs host -- sh -c 'echo first; sleep 600'
     docker run --detach --name first --runtime tcx "$REGISTRY/firsts"
@@ -81,10 +81,10 @@ full_two_domains_share_a_host_and_neither_gets_the_others_keys() {
     exits 1 "${as_first[@]}" tcx exec second true
 
     # The host starts each image under the other's Root VM.
-    before=$("${as_first[@]}" tcx-deploy audit | grep -cw bind)
+    before=$(TCX_DEPLOY_STATE=$first_state binds)
     refused_without_keys 'another domain' --annotation "io.tcx.domain=$second" "$REGISTRY/firsts"
     refused_without_keys 'another domain' --annotation "io.tcx.domain=$first" "$REGISTRY/seconds"
-    assert_eq "$before" "$("${as_first[@]}" tcx-deploy audit | grep -cw bind)"
+    assert_eq "$before" "$(TCX_DEPLOY_STATE=$first_state binds)"
     refused 'still run here' tcx-host domain rm "$second"
     refused 'its first domain' tcx-host domain rm "$first"
 }
