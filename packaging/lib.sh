@@ -83,7 +83,10 @@ stage() {
 
 stage_program() { install -D --strip -t "$2/bin" "$BUILT/$1"; }
 
-stage_helm_plugin() { place "$1/share/tcx/helm/plugin.yaml" <"$TCX_CHECKOUT/packaging/helm/plugin.yaml"; }
+stage_helm_plugin() {
+    place "$1/share/tcx/helm/plugin.yaml" <"$TCX_CHECKOUT/packaging/helm/plugin.yaml"
+    install "$TCX_CHECKOUT/packaging/helm/render" "$1/share/tcx/helm"
+}
 
 # place FILE: from stdin.
 place() { mkdir -p "${1%/*}" && cat >"$1"; }

@@ -1,6 +1,10 @@
 //! `tcx image`: sealing.
 
-use std::{path::PathBuf, sync::Arc, time::Duration};
+use std::{
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
 
 use anyhow::{Context, Result, ensure};
 use indicatif::{ProgressBar, ProgressStyle};
@@ -46,17 +50,17 @@ pub struct Seal {
     #[arg(long, value_name = "N", conflicts_with = "public_base")]
     public_layers: Option<usize>,
     /// Mount a directory from `tcx image seal-dir` read-only at PATH. It is not sealed or pushed again
-    #[arg(long, value_name = "PATH=DIRECTORY", value_parser = mount)]
+    #[arg(long, value_name = "PATH=SEALED", value_parser = mount)]
     mount: Vec<(String, Location)>,
 }
 
 fn mount(text: &str) -> Result<(String, Location)> {
     let (path, location) =
-        text.split_once('=').context("write PATH=DIRECTORY, as in /model=registry.example/model")?;
+        text.split_once('=').context("write PATH=SEALED, as in /model=registry.example/model")?;
     let path = path.trim_end_matches('/');
     tcx_policy::check_mount_point("a directory", path)?;
     ensure!(
-        !location.starts_with(['/', '.']),
+        !location.starts_with(['/', '.']) && !Path::new(location).is_dir(),
         "seal {location} with `tcx image seal-dir` first, and name the result"
     );
     Ok((path.into(), location.parse()?))
@@ -69,7 +73,7 @@ impl Seal {
         let mut mounts = Vec::new();
         for (path, location) in mount {
             let directory = SealedDirectory::find(&location).await?;
-            let own = identity.own_image(directory.manifest.clone(), location.to_string())?;
+            let own = identity.own_directory(directory.manifest.clone(), location.to_string()).await?;
             mounts.push(directory.at(&path, own.key())?);
         }
         let seal = async |sealer: Sealer| sealer.seal_mounting(&source, &destination, public, mounts).await;

@@ -1,7 +1,8 @@
 //! An owner's limited credentials. One that is not on record, as after a restore, counts as revoked.
 
+use tcx_layer::Manifest;
 use tcx_pki::{
-    Digest, Document, Name, Peer, PublicKey, Result, Role, Scope, Subject, Time, Token, Validity,
+    Digest, Document, Name, Peer, Power, PublicKey, Result, Role, Scope, Subject, Time, Token, Validity,
     encoding::fixed,
     refusal, require,
     warrants::{Clearance, Inquiry},
@@ -97,6 +98,14 @@ impl Service {
             }
             Ok(())
         })
+    }
+
+    /// For whoever is about to mount a sealed directory, as a grant will show only the image's own sealer.
+    pub(crate) fn check_sealer(&self, session: &Session, manifest: &[u8]) -> Result<()> {
+        let owner = &self.owner_with(session, Power::Seal)?.subject.name;
+        let sealer = self.domain().open_undated::<Manifest>(manifest)?.signer;
+        require!(sealer.subject.name == *owner, WrongOwner, "another owner sealed it; seal it yourself");
+        self.transact(|tables| require_unrevoked(tables, &sealer))
     }
 
     /// Tells a VM that the credential which is calling it still stands.

@@ -53,6 +53,12 @@ impl Joining {
         if self.token == "-" {
             io::read_to_string(io::stdin()).during("read the token")?.parse()
         } else {
+            require!(
+                !Path::new(&self.token).is_file(),
+                BadToken,
+                "that is a file's name; write `- <{}`",
+                self.token
+            );
             self.token.parse()
         }
     }

@@ -6,5 +6,5 @@ version: 1.0.0
 runtime: subprocess
 runtimeConfig:
   platformCommand:
-    - command: tcx
-      args: [grant, --filename=-]
+    - command: sh
+      args: ["${HELM_PLUGIN_DIR}/render"]

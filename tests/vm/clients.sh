@@ -2,7 +2,7 @@
 # Under Docker, what tests/story shows for pods: credentials, sealed directories, TLS ports and further domains.
 
 test_a_credential_ships_a_directory_and_a_stranger_verifies_it() {
-    local id ci address stranger
+    local id ci address stranger pin
     ci=TCX_CREDENTIAL=$(tcx credential create shipping --allow seal,grant)
     mkdir -p model/deep
     echo weights >model/deep/index.html
@@ -20,6 +20,8 @@ test_a_credential_ships_a_directory_and_a_stranger_verifies_it() {
     assert_eq weights "$("${stranger[@]}" --allow-sim --fetch)"
     ! is_simulated || refused 'give --allow-sim' "${stranger[@]}" --fetch
     assert_eq weights "$(curl --silent --show-error --cacert root.pem --resolve "web.example:80:$address" https://web.example:80/deep/)"
+    pin=$("${stranger[@]}" --allow-sim | grep -o 'curl .*')
+    assert_eq weights "$($pin --silent --show-error "https://$address:80/deep/")"
     assert_contains "$(openssl s_client -connect "$address:80" </dev/null | openssl x509 -text)" 'NIST CURVE: P-256'
     assert_eq '' "$(curl --silent --max-time 20 "http://$address/deep/")"
     refused 'denies its owner exec' tcx exec served true
@@ -30,6 +32,16 @@ test_a_credential_ships_a_directory_and_a_stranger_verifies_it() {
     refused 'shipping was revoked' env "$ci" tcx grant ls
     refused 'TCX_CREDENTIAL is empty' env TCX_CREDENTIAL= tcx grant ls
     assert_contains "$(tcx audit)" 'credential=shipping sealed-by=shipping'
+}
+
+full_a_directory_that_is_mounted_on_a_file_says_so() {
+    mkdir model
+    touch model/weights
+    tcx image seal-dir model oci:sealed
+    refused 'seal-dir' tcx image seal docker-daemon:busybox "$REGISTRY/on-file" --mount /model=model
+    tcx image seal docker-daemon:busybox "$REGISTRY/on-file" --mount /bin/sh=oci:sealed
+    tcx grant "$REGISTRY/on-file" -- true
+    refused 'has a file where a sealed directory' run "$REGISTRY/on-file"
 }
 
 full_a_verifiable_grant_takes_no_vm_from_the_pool() {
@@ -64,6 +76,7 @@ full_two_domains_share_a_host_and_neither_gets_the_others_keys() {
     tcx grant "$REGISTRY/seconds" --logs host -- sh -c 'echo second; sleep 600'
     tcx-deploy token host rig >host.token
     refused 'tcx-host domain add' tcx-host enrol - <host.token
+    refused 'write `- <host.token' tcx-host domain add host.token
     tcx-host domain add - <host.token
     read -r first second < <(tcx-host domain ls --json | jq --raw-output '[.[].domain] | join(" ")')
     # shellcheck disable=SC2064 # The variable is gone by then.

@@ -23,7 +23,7 @@ use rustix::{
         fsconfig_set_string, fsmount, fsopen, mount_bind, move_mount, unmount,
     },
 };
-use tcx_pki::Result;
+use tcx_pki::{Result, require};
 use tcx_policy::{Plan, User, pod::Copied};
 use tcx_proto::{agent::Fill, required};
 
@@ -92,6 +92,12 @@ impl Rootfs {
             share::mount(&connection, at).doing("mount the host's files")?;
         }
         for (path, &index) in &plan.directories {
+            let found = self.open(path.as_ref(), OFlags::PATH | OFlags::DIRECTORY);
+            require!(
+                !found.is_err_and(|e| e.kind() == io::ErrorKind::NotADirectory),
+                Malformed,
+                "the image has a file where a sealed directory is to be mounted; seal it with another path for `--mount`"
+            );
             let (layer, at) =
                 (required(layers.get(index), "layer for a sealed directory")?, &self.pods[path]);
             fs::create_dir(at).and_then(|()| Ok(mount_bind(layer, at)?)).doing("mount a sealed directory")?;

@@ -1,8 +1,8 @@
 //! `tcx grant export`, and the reading of its files.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use tcx_client::{
     Deploy,
     export::{Export, ExportedGrant},
@@ -15,6 +15,12 @@ use crate::files;
 pub async fn text(ids: &[String], deploy: &Deploy) -> Result<Vec<u8>> {
     let export = deploy.export(ids).await?;
     for ExportedGrant { id, images, terms } in &export.grants {
+        if deploy.grant(&id.to_string()).await?.revoked {
+            eprintln!(
+                "tcx: warning: grant {} was revoked, and clients of this file will accept its VMs",
+                id.short()
+            );
+        }
         for image in images.iter().filter(|image| image.copies.iter().all(|copy| copy.source.is_none())) {
             eprintln!("tcx: warning: the source of {} is not known; seal it and grant it again", image.name);
         }
@@ -28,6 +34,16 @@ pub async fn text(ids: &[String], deploy: &Deploy) -> Result<Vec<u8>> {
         }
     }
     Ok([serde_json::to_vec_pretty(&export)?, b"\n".into()].concat())
+}
+
+pub fn check_replaceable(path: &Path) -> Result<()> {
+    let earlier = if path.is_file() { files::read(path)? } else { Vec::new() };
+    ensure!(
+        earlier.is_empty() || Export::parse(&earlier).is_ok(),
+        "{} is no export, and would be lost; name a file of its own",
+        path.display()
+    );
+    Ok(())
 }
 
 pub fn read(paths: &[PathBuf]) -> Result<Vec<Export>> {

@@ -98,6 +98,14 @@ pub async fn run(request: &Request, common: &Common, identity: &Login, deploy: &
     for path in request.values.iter().chain(&request.export) {
         files::check_writable(path)?;
     }
+    if let Some(path) = &request.export {
+        let whole = |path| std::path::absolute(path).ok();
+        ensure!(
+            request.values.as_ref().and_then(whole) != whole(path),
+            "--values and --export name one file; give each its own"
+        );
+        export::check_replaceable(path)?;
+    }
     if let Some(path) = &request.values {
         values::check(&workloads, path)?;
         let changes = workloads.iter().flat_map(Workload::plain_changes).chain(&imported.changes);

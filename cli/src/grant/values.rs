@@ -8,15 +8,14 @@ use std::{
 
 use anyhow::{Result, ensure};
 use serde_json::json;
-use tcx_kube::{Pinned, Workload};
+use tcx_kube::{Input, Pinned, Workload};
 use tcx_pki::Digest;
 
 /// Each workload's name is its key, and the file that is to be replaced must hold nothing else.
 pub fn check(workloads: &[Workload], path: &Path) -> Result<()> {
     let earlier = if path.is_file() { fs::read(path)? } else { Vec::new() };
-    let is_ours = |line: &str| line.is_empty() || line.starts_with([' ', '#']) || line.starts_with("tcx:");
     ensure!(
-        String::from_utf8_lossy(&earlier).trim_start_matches('\u{feff}').lines().all(is_ours),
+        Input::parse(&[(String::new(), earlier)]).is_ok_and(|input| input.has_only_ids()),
         "{} has other values than tcx's, which would be lost; name a file of its own",
         path.display()
     );

@@ -39,7 +39,7 @@ pub struct Options {
     #[arg(long, help_heading = HEADING)]
     allow_sim: bool,
     /// Connect here, in place of the URL's host and port
-    #[arg(long, value_name = "HOST:PORT", help_heading = HEADING)]
+    #[arg(long, value_name = "HOST:PORT", value_parser = address, help_heading = HEADING)]
     connect: Option<String>,
     /// Then GET the URL on the very connection that was verified, and print the answer. The verdict goes to standard error
     #[arg(long, conflicts_with = "json", help_heading = HEADING)]
@@ -55,6 +55,11 @@ pub struct Options {
 fn url(text: &str) -> Result<Url> {
     let url = Url::parse(text).ok().filter(|url| url.scheme() == "https" && url.has_host());
     url.context("write https://HOST, or for a saved report, --evidence FILE")
+}
+
+fn address(text: &str) -> Result<String> {
+    ensure!(text.rsplit_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_ok()), "write HOST:PORT");
+    Ok(text.into())
 }
 
 pub async fn run(command: &Command) -> Result<ExitCode> {
@@ -145,7 +150,10 @@ fn describe(finding: &Finding, demands: &Demands, out: &mut impl Write) -> io::R
         }
     }
     lines.extend(
-        finding.pin.iter().map(|pin| format!("For more connections to this VM: curl --pinnedpubkey {pin}")),
+        finding
+            .pin
+            .iter()
+            .map(|pin| format!("For more connections to this VM: curl --insecure --pinnedpubkey {pin}")),
     );
     lines.push(finding.verdict.clone());
     lines.iter().try_for_each(|line| writeln!(out, "{}", line.replace(char::is_control, "?")))

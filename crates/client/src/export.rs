@@ -1,6 +1,6 @@
 //! What an owner tells those who are in no domain: its grants' terms, its images' origins and its guests.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 use tcx_evidence::{GuestRole, References};
@@ -63,7 +63,14 @@ impl Export {
             Malformed,
             "the file's root is not its domain's: {cure}"
         );
-        for ExportedGrant { id, terms, .. } in &export.grants {
+        for ExportedGrant { id, terms, images } in &export.grants {
+            let named: BTreeSet<_> = terms.containers.iter().map(|container| container.image).collect();
+            require!(
+                images.iter().map(|image| image.id).eq(named),
+                Malformed,
+                "the file's images are not those of grant {}: {cure}",
+                id.short()
+            );
             require!(
                 Grant::new(terms, None)?.id() == *id && terms.domain == export.domain,
                 Malformed,

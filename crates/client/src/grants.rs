@@ -1,7 +1,7 @@
 //! An owner's grants at the Deploy Service.
 
 use tcx_layer::Manifest;
-use tcx_pki::{Digest, Power, Result, Secret, Time, refusal, require};
+use tcx_pki::{Digest, Peer, Power, Result, Secret, Time, refusal, require};
 use tcx_policy::{Grant, Policy, Terms};
 use tcx_proto::{
     common::Signed,
@@ -16,6 +16,7 @@ pub struct SealedImage {
     pub id: Digest,
     pub config: tcx_layer::ImageConfig,
     manifest: Vec<u8>,
+    sealer: Peer,
     key: Secret,
     reference: String,
 }
@@ -55,7 +56,21 @@ impl Identity {
         verified.signer.require(Power::Seal).map_err(|e| e.context(&reference))?;
         let key = self.image_key(&verified)?;
         let config = verified.open(&key)?.config.clone();
-        Ok(SealedImage { id: verified.digest, config, manifest, key, reference })
+        Ok(SealedImage { id: verified.digest, config, manifest, sealer: verified.signer, key, reference })
+    }
+
+    /// The same, to be mounted in a new image, which then vouches for it. If another credential sealed it,
+    /// the Deploy Service is asked whether that has been revoked.
+    pub async fn own_directory(&self, manifest: Vec<u8>, reference: String) -> Result<SealedImage> {
+        let own = self.own_image(manifest, reference)?;
+        if own.sealer.scope.is_some() && own.sealer.key != self.credential.key.public() {
+            let envelope = own.manifest.clone();
+            let asked = async { ask(WHO, self.deploy().await?.rpc.check_sealer(Signed { envelope })).await };
+            let doubt =
+                format!("the sealer of {} may not be trusted; run `tcx image seal-dir` again", own.reference);
+            asked.await.map_err(|e| e.context(doubt))?;
+        }
+        Ok(own)
     }
 
     /// Signs `terms`, and leaves them and the images' keys with the Deploy Service.

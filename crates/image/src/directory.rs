@@ -30,6 +30,7 @@ impl Listing {
         while let Some(name) = pending.pop() {
             let path = root.join(&name);
             let mut visit = || {
+                ensure!(path.exists() || !path.is_symlink(), "it is a broken link; mend it, or move it away");
                 let found = fs::metadata(&path)?;
                 ensure!(
                     found.is_dir() || found.is_file(),
@@ -43,6 +44,10 @@ impl Listing {
             let found = visit().with_context(|| format!("cannot read {}", path.display()))?;
             entries.push((name, found));
         }
+        ensure!(
+            entries.iter().any(|(_, found)| found.is_file()),
+            "it has no file; check its name, and what fills it"
+        );
         entries.sort_by(|(one, _), (other, _)| one.as_os_str().cmp(other.as_os_str()));
         Ok(Self { root: root.into(), entries })
     }

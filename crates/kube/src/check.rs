@@ -1,6 +1,7 @@
 //! Every way in which pods differ from their grants. A pod is read as `tcx grant -f` reads it, with what
 //! the API server has added, and the result is compared as the guest would compare it.
 
+mod claims;
 mod container;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -19,7 +20,7 @@ use crate::{
     note::Notes,
     object::Object,
     pod::{self, Context},
-    workload::{GRANT_ANNOTATION, RUNTIME_CLASS},
+    workload::{DOMAIN_ANNOTATION, GRANT_ANNOTATION, RUNTIME_CLASS},
 };
 
 pub struct Granted {
@@ -71,12 +72,19 @@ fn compare(workload: &Workload, object: &Object<'_>, grants: &[Granted]) {
             "{object}: {id:.12} is no pod's grant among the expected; use the file of the same release"
         ));
     };
+    let (domain, own) = (annotations.get(DOMAIN_ANNOTATION), granted.terms.domain.to_string());
+    if domain.text().is_some_and(|named| named.len() < 12 || !own.starts_with(named)) {
+        domain.refuse(format!(
+            "{object}: the annotation {DOMAIN_ANNOTATION} is not its grant's domain, {own:.12}"
+        ));
+    }
     compare_network(&workload.network, &granted.terms.network, &annotations, object);
     let expected = &granted.terms.containers;
     for (own, (field, _)) in workload.containers.iter().zip(pod::containers(&spec)) {
         let name = format!("{object}: container {}", own.grant.name);
         match expected.iter().find(|other| other.name == own.grant.name) {
             Some(other) => {
+                claims::compare(object, &spec, &field, other, &name);
                 container::compare((own, &field), (other, granted.digests.get(&other.image)), &name)
             }
             None => {

@@ -50,6 +50,17 @@ impl Input {
         if refusals.is_empty() { Ok(Self { files: parsed }) } else { Err(refusals) }
     }
 
+    /// Whether it is a chart's values with nothing but `tcx.WORKLOAD.domain`, `.grant` and `.images`.
+    pub fn has_only_ids(&self) -> bool {
+        let notes = Notes::default();
+        for (file, document) in self.documents() {
+            let root = Field::root(&document.root, &file.name, 0, &notes);
+            root.only("tcx");
+            root.get("tcx").entries().iter().for_each(|(_, workload)| workload.only("domain grant images"));
+        }
+        notes.to_vec().is_empty()
+    }
+
     /// Each `image:` of its workloads, as it is written.
     pub fn images(&self) -> BTreeSet<String> {
         let notes = Notes::default();

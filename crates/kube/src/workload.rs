@@ -12,6 +12,7 @@ use crate::{
 };
 
 pub(crate) const RUNTIME_CLASS: &str = "tcx";
+pub(crate) const DOMAIN_ANNOTATION: &str = "io.tcx.domain";
 pub(crate) const GRANT_ANNOTATION: &str = "io.tcx.grant";
 
 /// An object that makes pods.

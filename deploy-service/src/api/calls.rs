@@ -76,6 +76,13 @@ impl Deploy for Api {
         .await
     }
 
+    async fn check_sealer(&self, request: Request<Signed>) -> Reply<Empty> {
+        self.run("check_sealer", request, |service, session, Signed { envelope }| {
+            service.check_sealer(session, &envelope).map(|()| Empty {})
+        })
+        .await
+    }
+
     async fn get_origins(&self, request: Request<ImageId>) -> Reply<Origins> {
         self.run("get_origins", request, Service::get_origins).await
     }

@@ -103,7 +103,8 @@ async fn mistakes_name_their_cause() {
     let (volume, mount) =
         (format!("/{SECRET}"), async |mounts| bench.mounting("oci:~/in", "oci:~/out", mounts).await);
     for (outcome, words) in [
-        (bench.seal_directory("model", "oci:~/out").await, "dangling"),
+        (bench.seal_directory("model", "oci:~/out").await, "dangling: it is a broken link"),
+        (bench.seal_directory("model/a/empty", "oci:~/out").await, "it has no file"),
         (bench.seal_directory("model/a.b", "oci:~/out").await, "not a directory"),
         (mount(&[("/a", "oci:~/in")][..]).await, "it is not sealed"),
         (mount(&[("/a", "oci:~/image")]).await, "and no directory"),

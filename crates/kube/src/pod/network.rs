@@ -3,10 +3,15 @@
 use tcx_policy::network::{Network, TCP_PROBE};
 
 use super::{Pod, containers};
-use crate::{Change, field::Field, workload::GRANT_ANNOTATION, yaml::Value};
+use crate::{
+    Change,
+    field::Field,
+    workload::{DOMAIN_ANNOTATION, GRANT_ANNOTATION},
+    yaml::Value,
+};
 
 /// Those that the shim takes for a pod besides.
-const OTHERS: [&str; 4] = [GRANT_ANNOTATION, "io.tcx.domain", "io.tcx.disk-mib", "io.tcx.disposable"];
+const OTHERS: [&str; 4] = [GRANT_ANNOTATION, DOMAIN_ANNOTATION, "io.tcx.disk-mib", "io.tcx.disposable"];
 const HANDLERS: [&[&str]; 5] = [
     &["startupProbe"],
     &["livenessProbe"],

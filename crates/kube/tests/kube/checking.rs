@@ -75,10 +75,62 @@ fn the_grant_and_the_annotations_must_be_the_expected_ones() {
         (own.id().to_string(), "0".repeat(63) + "a", "is no pod's grant among the expected"),
         ("io.tcx.grant".into(), "grant".into(), "has no annotation io.tcx.grant"),
         ("deny-owner: all".into(), "deny-owner: cp".into(), "io.tcx.deny-owner is not as granted"),
+        (
+            "io.tcx.deny-owner".into(),
+            "io.tcx.domain: abcdefabcdef, io.tcx.deny-owner".into(),
+            "not its grant's domain",
+        ),
         ("@sha256:0123".into(), String::new(), "by no digest"),
         ("name: app".into(), "name: other".into(), "container app is missing"),
     ] {
         let [found, _] = check(&own, &own.output.replace(&old, &new));
         assert!(found.iter().any(|one| one.contains(words)), "{words} in {found:?}");
+    }
+}
+
+#[test]
+fn a_claim_of_another_name_is_not_passed_in_silence() {
+    const MOUNT: &str = "volumeMounts: [{name: v, mountPath: /v}]";
+    let set = granted(format!(
+        "{{apiVersion: apps/v1, kind: StatefulSet, metadata: {{name: pg, namespace: shop}}, spec: {{
+        volumeClaimTemplates: [{{metadata: {{name: v}}, spec: {{resources: {{requests: {{storage: 1Gi}}}}}}}}],
+        template: {{spec: {{containers: [{{name: app, image: a, {MOUNT}}}]}}}}}}}}"), "");
+    let replica = |claim: &str| {
+        let own = granted(
+            pod(&format!("volumes: [{{name: v, persistentVolumeClaim: {{claimName: {claim}}}}}]"), MOUNT),
+            "",
+        );
+        own.output.replace(&own.id().to_string(), &set.id().to_string())
+    };
+    for (yaml, doubts) in [
+        (set.output.clone(), 0),
+        (set.output.replace("name: pg", "name: other"), 1),
+        (replica("v-pg-12"), 0),
+        (replica("v-other-0"), 1),
+    ] {
+        let [_, unknown] = check(&set, &yaml);
+        assert_eq!(
+            unknown.iter().filter(|one| one.contains("volume is shop.v-pg")).count(),
+            doubts,
+            "{yaml}"
+        );
+    }
+}
+
+#[test]
+fn values_may_be_replaced_only_if_they_are_ids() {
+    for (values, expected) in [
+        ("", true),
+        ("\u{feff}# Ids\r\ntcx:\r\n  a: {domain: '', grant: b, images: {c: d}}\r\n", true),
+        ("replicas: 2", false),
+        ("tcx: {enabled: true}", false),
+        ("tcx: {a: {grant: b, replicas: 2}}", false),
+        ("tcxc.secret", false),
+    ] {
+        assert_eq!(
+            Input::parse(&[("a".into(), values.into())]).unwrap().has_only_ids(),
+            expected,
+            "{values}"
+        );
     }
 }

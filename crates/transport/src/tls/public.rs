@@ -91,7 +91,12 @@ pub async fn connect<T: Io>(io: T, name: &str) -> Result<Unverified<T>> {
     let name =
         ServerName::try_from(name.to_owned()).map_err(|_| refusal!(Malformed, "{name:?} is not a host"))?;
     let handshake = TlsConnector::from(Arc::new(config)).connect(name, io);
-    let io = deadline(CALL_TIMEOUT, "the TLS handshake", async { handshake.await.map_err(failed) }).await?;
+    let unmade = |e| {
+        failed(format!(
+            "{e}; check that the port is a tcx VM's, which speaks TLS 1.3, and that all before it passes TLS through"
+        ))
+    };
+    let io = deadline(CALL_TIMEOUT, "the TLS handshake", async { handshake.await.map_err(unmade) }).await?;
     let connection = io.get_ref().1;
     require!(
         connection.alpn_protocol() == Some(EVIDENCE),

@@ -167,6 +167,22 @@ async fn a_revoked_one_does_nothing_more_and_what_it_granted_stays() {
 }
 
 #[tokio::test]
+async fn what_a_revoked_one_sealed_is_mounted_in_no_new_image() {
+    let Scene { world, alice, .. } = Scene::new().await;
+    let (old, new) = (credential(&alice, "seal").await, credential(&alice, "seal,grant").await);
+    let directory = Image::of(&old).manifest;
+    new.own_directory(directory.clone(), "model".into()).await.unwrap();
+    revoke(&alice, "seal").await;
+    for mounter in [&alice, &new] {
+        let mounted = mounter.own_directory(directory.clone(), "model".into()).await;
+        refused(mounted, Code::RevokedCredential, "seal-dir");
+    }
+    let mut bob = world.owner("bob").await.deploy().await.unwrap().rpc;
+    let asked = bob.check_sealer(tcx_proto::common::Signed { envelope: directory });
+    refused(ask("", asked).await, Code::WrongOwner, "another owner");
+}
+
+#[tokio::test]
 async fn after_a_restore_an_unknown_one_is_revoked_and_a_new_one_does_not_replace_its_owner() {
     let world = World::new().await;
     let backup = back_up(&world);

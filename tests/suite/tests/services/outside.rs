@@ -230,6 +230,8 @@ async fn an_export_cannot_show_other_terms_than_its_grants() {
         Code::Malformed,
         "not those of grant",
     );
+    let without_image = text.replacen(&scene.image.id.to_string(), &other, 1);
+    refused(Export::parse(without_image.as_bytes()), Code::Malformed, "images are not those");
     refused(Export::parse(text.replacen(&domain, &other, 1).as_bytes()), Code::Malformed, "not its domain's");
     refused(
         Export::parse(text.replacen(r#""version":1"#, r#""version":2"#, 1).as_bytes()),
