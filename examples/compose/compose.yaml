@@ -31,7 +31,8 @@ services:
     volumes: ["data:/var/lib/mysql"]
     networks: [back]
     healthcheck:
-      test: mariadb --host=127.0.0.1 --skip-ssl --user=shop --password="$$DB_PASSWORD" --execute="SELECT 1"
+      # The client would take a third of the processor from the first start, so it waits for that.
+      test: test -e /run/mysqld/init.sql && mariadb --host=127.0.0.1 --skip-ssl --user=shop --password="$$DB_PASSWORD" --execute="SELECT 1"
       interval: 5s
       start_period: 5m
     stop_grace_period: 1m
