@@ -142,7 +142,7 @@ impl Vsock {
                 Self::Backend { dir, user, unanswered } => {
                     let place = unanswered.0.clone().acquire_owned().await.map_err(io::Error::other)?;
                     let (dir, user) = (dir.clone(), *user);
-                    // This goes on if the caller gives up: `vhost-device-vsock` 0.3 panics when a guest
+                    // This goes on if the caller gives up: upstream's `vhost-device-vsock` 0.3 panics when a guest
                     // accepts a connection that the host has closed.
                     let handshake = tokio::spawn(async move {
                         let _place = place;

@@ -220,6 +220,18 @@ full_each_is_killed_late_in_a_start() {
     ends_whole next
 }
 
+full_a_guest_may_accept_a_connection_of_a_host_service_that_has_died() {
+    local id
+    id=$(start_counter late local)
+    kill -STOP "$(qemu_pid "$id")"
+    exits 124 timeout 2 tcx attest late --owner rig.host
+    kill_outright "$(daemon_pid host)"
+    kill -CONT "$(qemu_pid "$id")"
+    revive host
+    assert_eq answers "$(timeout 60 docker exec late echo answers)"
+    docker kill late
+}
+
 full_a_guest_that_hangs_holds_up_only_itself() {
     local id
     id=$(start_counter hung local)
