@@ -1,7 +1,7 @@
 # Each target installs and builds what it needs, and says so.
 
 .DEFAULT_GOAL := demo
-.PHONY: archive test-story deb install uninstall installer demo test test-full test-rest test-code test-pods test-machines lint test-rust test-images test-vm test-k8s test-remote test-postgres test-install test-variants critest soak bench fuzz tcb
+.PHONY: archive test-story deb install uninstall installer demo test test-full test-rest test-code test-pods test-machines lint test-rust test-images test-vm test-k8s test-remote test-postgres test-install test-variants critest soak soak-starts soak-story bench fuzz tcb
 
 deb:
 	packaging/deb
@@ -85,7 +85,12 @@ critest:
 	tests/critest
 
 soak:
+	$(MAKE) --jobs=1 --keep-going --no-print-directory soak-starts soak-story
+
+soak-starts:
 	tests/rig tests/soak
+
+soak-story:
 	STORY_MODEL_MB=10000 tests/story
 
 bench:
